@@ -1,0 +1,82 @@
+"""Reads and writes rows of a table, on one device or sharded over many."""
+
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+Index: TypeAlias = tuple[Array, ...]
+"""One int32 vector for each leading axis of a table. An entry of -1 addresses nothing."""
+
+
+def narrow(ids: Array, height: int) -> Array:
+    """Ids of any integer type as int32, with -1 for those outside `[0, height)`."""
+    if ids.dtype.itemsize < 4:
+        ids = ids.astype(jnp.int32)
+    return jnp.where((ids >= 0) & (ids < height), ids.astype(jnp.int32), -1)
+
+
+def replicate(x: Array, table: Array) -> Array:
+    """Puts a batch-sized `x` whole on each device of `table`, so that the table never moves."""
+    for mesh in jax.typeof(table).sharding.mesh, jax.typeof(x).sharding.mesh:
+        everywhere = NamedSharding(mesh, PartitionSpec())
+        if mesh.explicit_axes:
+            return jax.sharding.reshard(x, everywhere)
+        if mesh.auto_axes:
+            return jax.lax.with_sharding_constraint(x, everywhere)
+    return x
+
+
+def _out_sharding(table: Array, spec: PartitionSpec | None = None) -> NamedSharding | None:
+    sharding = jax.typeof(table).sharding
+    if not sharding.mesh.explicit_axes:
+        return None
+    return sharding if spec is None else sharding.update(spec=spec)
+
+
+def shard_like(x: Array, model: Array) -> Array:
+    """Undoes `replicate` on a mesh with explicit axes. With automatic ones, XLA decides."""
+    sharding = _out_sharding(model)
+    return x if sharding is None else jax.sharding.reshard(x, sharding)
+
+
+def take(table: Array, index: Index) -> Array:
+    """The rows at `index`. An entry that addresses nothing reads some row of the table."""
+    rows = table.at[index].get(
+        mode="clip",
+        wrap_negative_indices=False,
+        out_sharding=_out_sharding(table, PartitionSpec()),
+    )
+    return replicate(rows, table)
+
+
+def put(table: Array, index: Index, rows: Array, how: str = "set") -> Array:
+    """The table with `rows` written at `index` by `how`, a method of `Array.at`."""
+
+    def scatter(table: Array, index: Index, rows: Array) -> Array:
+        def write(table: Array, index: Index, rows: Array) -> Array:
+            return getattr(table.at[index], how)(rows, mode="drop", wrap_negative_indices=False)
+
+        if sharding := _out_sharding(table):
+            return jax.sharding.auto_axes(write, out_sharding=sharding)(table, index, rows)
+        return write(table, index, rows)
+
+    # This JAX widens a whole bfloat16 table to float32 to scatter into it on CPU.
+    widens = table.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12)
+    if widens and how == "set" and jax.typeof(table).sharding.mesh.empty:
+        return jax.lax.platform_dependent(table, index, rows, cpu=_put_each, default=scatter)
+    return scatter(table, index, replicate(rows, table))
+
+
+def _put_each(table: Array, index: Index, rows: Array) -> Array:
+    def write(table: Array, entry: Any) -> tuple[Array, None]:
+        where, row = entry
+        start = *where, *[jnp.int32(0)] * row.ndim
+        row = jnp.expand_dims(row, range(len(where)))
+        old = jax.lax.dynamic_slice(table, start, row.shape, allow_negative_indices=False)
+        row = jnp.where(jnp.stack(where).min() < 0, old, row)
+        return jax.lax.dynamic_update_slice(table, row, start, allow_negative_indices=False), None
+
+    return jax.lax.scan(write, table, (index, rows))[0]

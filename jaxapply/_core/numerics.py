@@ -1,0 +1,59 @@
+"""Arithmetic that rules share, guarded so that derivatives stay finite and NaN stays visible."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def wide(dtype: Any) -> np.dtype:
+    """The dtype to compute in: float32 for the half types, otherwise the same."""
+    return np.dtype(np.float32 if np.dtype(dtype).itemsize < 4 else dtype)
+
+
+def mix(average: Array, sample: Array, decay: Array) -> Array:
+    """A moving average, rounded as TensorFlow's Adam and RMSProp round it."""
+    return average + (sample - average) * (1 - decay)
+
+
+def ema(average: Array, sample: Array, decay: Array) -> Array:
+    """A moving average, rounded as TensorFlow's Adadelta and sign ops round it."""
+    return average * decay + sample * (1 - decay)
+
+
+def running_max(slot: Array, sample: Array) -> Array:
+    """Keeps the slot where the sample is NaN, as TensorFlow does."""
+    return jnp.where(sample > slot, sample, slot)
+
+
+@jax.custom_jvp
+def sqrt(x: Array) -> Array:
+    """The square root, with derivative 0 at 0, where a fresh accumulator sits."""
+    return jnp.sqrt(x)
+
+
+@sqrt.defjvp
+def _sqrt_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x,), (dx,) = primals, tangents
+    return sqrt(x), dx * jnp.where(x == 0, 0, 0.5 / jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+@jax.custom_jvp
+def power(x: Array, exponent: Array) -> Array:
+    """`x ** exponent` with derivatives 0 at x = 0; a square root, which is much faster, at 0.5."""
+    return jnp.where(exponent == 0.5, jnp.sqrt(x), x**exponent)
+
+
+@power.defjvp
+def _power_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, exponent = primals
+    _, tangent = jax.jvp(jnp.power, (jnp.where(x == 0, 1, x), exponent), tangents)
+    return power(x, exponent), jnp.where(x == 0, 0, tangent)
+
+
+def shrink(x: Array, threshold: Array) -> Array:
+    """Moves `x` towards 0 by `threshold` and stops there. A negative threshold does nothing."""
+    threshold = jnp.where(threshold < 0, 0, threshold)
+    return jnp.where(jnp.abs(x) < threshold, 0, x - jnp.sign(x) * threshold)

@@ -1,0 +1,57 @@
+"""Finds the repeats in a batch of indices, in time and memory that depend on the batch alone."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .indexing import Index
+
+_GOLDEN, _MIXER = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
+
+
+def last_occurrence(index: Index) -> Array:
+    """For each entry of a non-empty `index`, the position of the last entry equal to it."""
+    return jax.lax.platform_dependent(index, cpu=by_hashing, default=by_sorting)
+
+
+def by_sorting(index: Index) -> Array:
+    """For accelerators, which sort quickly and stall on a loop of unknown length."""
+    size = len(index[0])
+    positions = jnp.arange(size, dtype=jnp.int32)
+    *columns, order = jax.lax.sort((*index, positions), num_keys=len(index), is_stable=True)
+    ends_run = jnp.stack([column != jnp.roll(column, -1) for column in columns]).any(0)
+    run_end = jax.lax.cummin(jnp.where(ends_run, positions, size - 1), reverse=True)
+    return jnp.zeros_like(order).at[order].set(order[run_end], unique_indices=True)
+
+
+def by_hashing(index: Index) -> Array:
+    """For the CPU, where XLA's sort is several times slower than this.
+
+    Each round, open entries bid their position for a bucket. Those equal to the bucket's winner are
+    settled; the rest try again with another hash. Every bucket settles someone, so the loop ends.
+    """
+    size = len(index[0])
+    bits = size.bit_length() + 1
+    positions = jnp.arange(size, dtype=jnp.int32)
+
+    def read(x: Array, where: Array) -> Array:
+        return x.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def settle(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        last, multiplier = carry
+        code = jnp.zeros_like(last, jnp.uint32)
+        for column in index:
+            code = (code + column.astype(jnp.uint32)) * multiplier
+            code = (code ^ (code >> 15)) * _MIXER  # Without this, strided ids pile up.
+        # Settled entries all bid for one spare bucket, which stays in cache.
+        bucket = jnp.where(last < 0, (code >> (32 - bits)).astype(jnp.int32), 1 << bits)
+        winners = jnp.zeros((1 << bits) + 1, jnp.int32).at[bucket]
+        winner = read(winners.max(positions, wrap_negative_indices=False), bucket)
+        settled = last < 0
+        for column in index:
+            settled &= read(column, winner) == column
+        return jnp.where(settled, winner, last), multiplier * _GOLDEN
+
+    start = jnp.full_like(index[0], -1), jnp.asarray(_GOLDEN)
+    return jax.lax.while_loop(lambda carry: (carry[0] < 0).any(), settle, start)[0]

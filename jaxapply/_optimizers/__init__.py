@@ -1,0 +1,1 @@
+"""One family of optimizers a file: its rule, ops, transform and state."""

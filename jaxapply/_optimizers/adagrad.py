@@ -1,0 +1,135 @@
+"""Adagrad (Duchi, Hazan and Singer, 2011)."""
+
+from typing import NamedTuple
+
+import numpy as np
+import optax
+from jax import Array
+
+from .._core.checks import NON_NEGATIVE, POSITIVE, concrete
+from .._core.dense import dense
+from .._core.numerics import sqrt
+from .._core.rule import Step, rule
+from .._core.sparse import sparse
+from .._core.transform import transform
+from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
+
+
+@rule("accum", kinds="fc")
+def _adagrad(s: Step, lr: Array, epsilon: Array | int = 0, *, update_slots: bool = True) -> None:
+    if update_slots:
+        s.accum += s.grad**2
+    s.descend(s.grad * lr / (sqrt(s.accum) + epsilon))
+
+
+def apply_adagrad(
+    var: Tree,
+    accum: Tree,
+    lr: Scalar,
+    grad: Tree,
+    *,
+    use_locking: bool = False,
+    update_slots: bool = True,
+) -> tuple[Tree, Tree]:
+    """`apply_adagrad_v2` with an `epsilon` of 0, so a zero `accum` and gradient give NaN.
+
+    Examples:
+        >>> var, accum = ja.apply_adagrad([1.0], [3.0], 1.0, [1.0])
+        >>> print(var, accum)
+        [0.5] [4.]
+    """
+    return dense("apply_adagrad", _adagrad, locals())
+
+
+def sparse_apply_adagrad(
+    var: Value,
+    accum: Value,
+    lr: Scalar,
+    grad: Value,
+    indices: Value,
+    *,
+    use_locking: bool = False,
+    update_slots: bool = True,
+    duplicates: Duplicates = "sequential",
+) -> tuple[Array, Array]:
+    """`apply_adagrad` on the rows `indices`, with one row of `grad` for each.
+
+    Examples:
+        >>> var, accum = ja.sparse_apply_adagrad([1.0, 1.0], [3.0, 3.0], 1.0, [1.0], [1])
+        >>> print(var, accum)
+        [1.  0.5] [3. 4.]
+    """
+    return sparse("sparse_apply_adagrad", _adagrad, locals())
+
+
+def apply_adagrad_v2(
+    var: Tree,
+    accum: Tree,
+    lr: Scalar,
+    epsilon: Scalar,
+    grad: Tree,
+    *,
+    use_locking: bool = False,
+    update_slots: bool = True,
+) -> tuple[Tree, Tree]:
+    """One step of Adagrad. Returns the new `(var, accum)`.
+
+        accum += grad**2                         # unless update_slots is False
+        var -= lr * grad / (sqrt(accum) + epsilon)
+
+    Examples:
+        >>> var, accum = ja.apply_adagrad_v2([1.0], [3.0], 1.0, 2.0, [1.0])
+        >>> print(var, accum)
+        [0.75] [4.]
+    """
+    return dense("apply_adagrad_v2", _adagrad, locals())
+
+
+def sparse_apply_adagrad_v2(
+    var: Value,
+    accum: Value,
+    lr: Scalar,
+    epsilon: Scalar,
+    grad: Value,
+    indices: Value,
+    *,
+    use_locking: bool = False,
+    update_slots: bool = True,
+    duplicates: Duplicates = "sequential",
+) -> tuple[Array, Array]:
+    """`apply_adagrad_v2` on the rows `indices`, with one row of `grad` for each."""
+    return sparse("sparse_apply_adagrad_v2", _adagrad, locals())
+
+
+class AdagradState(NamedTuple):
+    """The state of `adagrad` and `proximal_adagrad`."""
+
+    count: Array  # type: ignore[assignment]
+    accum: Tree
+
+
+def adagrad(
+    learning_rate: ScalarOrSchedule,
+    initial_accumulator_value: Scalar = 0.1,
+    eps: Scalar = 0.0,
+    *,
+    state_dtype: DType = None,
+) -> optax.GradientTransformation:
+    """`apply_adagrad_v2` as a transform, by default like `tf.compat.v1.train.AdagradOptimizer`.
+
+    Args:
+        learning_rate: A number or a schedule.
+        initial_accumulator_value: Where `accum` starts; positive, or 0 if `eps` is not.
+        eps: Added outside the square root; Optax's `adagrad` adds it inside.
+        state_dtype: The dtype of the slots; by default, the parameters'.
+    """
+    return transform(
+        "adagrad",
+        _adagrad,
+        AdagradState,
+        locals(),
+        starts={"accum": "initial_accumulator_value"},
+        limits={
+            "initial_accumulator_value": POSITIVE if np.all(concrete(eps) == 0) else NON_NEGATIVE
+        },
+    )

@@ -1,0 +1,110 @@
+"""Adagrad with dual averaging (Duchi, Hazan and Singer, 2011; Xiao, 2010)."""
+
+from typing import NamedTuple
+
+import optax
+from jax import Array
+
+from .._core.checks import POSITIVE
+from .._core.dense import dense
+from .._core.numerics import shrink, sqrt
+from .._core.rule import Step, rule
+from .._core.sparse import sparse
+from .._core.transform import transform
+from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
+
+
+@rule("gradient_accumulator", "gradient_squared_accumulator", reads_var=True)
+def _adagrad_da(s: Step, lr: Array, l1: Array, l2: Array, global_step: Array) -> None:
+    s.gradient_accumulator += s.grad
+    s.gradient_squared_accumulator += s.grad**2
+    divisor = l2 * global_step * lr + sqrt(s.gradient_squared_accumulator)
+    s.var = lr * shrink(-s.gradient_accumulator, global_step * l1) / divisor
+
+
+def apply_adagrad_da(
+    var: Tree,
+    gradient_accumulator: Tree,
+    gradient_squared_accumulator: Tree,
+    grad: Tree,
+    lr: Scalar,
+    l1: Scalar,
+    l2: Scalar,
+    global_step: Scalar,
+    *,
+    use_locking: bool = False,
+) -> tuple[Tree, Tree, Tree]:
+    """One step of AdagradDA. Returns the new `var` and the two accumulators, G and S.
+
+        G += grad
+        S += grad**2
+        var = -lr * sign(G) * max(|G| - global_step * l1, 0) / (l2 * global_step * lr + sqrt(S))
+
+    The old `var` plays no part. `global_step` is the number of this step, from 1.
+
+    Examples:
+        >>> var, total, squares = ja.apply_adagrad_da([9.0], [2.0], [3.0], [1.0], 0.5, 1.0, 0.0, 1)
+        >>> print(var, total, squares)
+        [-0.5] [3.] [4.]
+    """
+    return dense("apply_adagrad_da", _adagrad_da, locals())
+
+
+def sparse_apply_adagrad_da(
+    var: Value,
+    gradient_accumulator: Value,
+    gradient_squared_accumulator: Value,
+    grad: Value,
+    indices: Value,
+    lr: Scalar,
+    l1: Scalar,
+    l2: Scalar,
+    global_step: Scalar,
+    *,
+    use_locking: bool = False,
+    duplicates: Duplicates = "sequential",
+) -> tuple[Array, Array, Array]:
+    """`apply_adagrad_da` on the rows `indices`, with one row of `grad` for each."""
+    return sparse("sparse_apply_adagrad_da", _adagrad_da, locals())
+
+
+class AdagradDAState(NamedTuple):
+    """The state of `adagrad_da`."""
+
+    count: Array  # type: ignore[assignment]
+    gradient_accumulator: Tree
+    gradient_squared_accumulator: Tree
+
+
+def _with_global_step(hypers: dict[str, Array], step: Array) -> dict[str, Array]:
+    return {**hypers, "global_step": step}
+
+
+def adagrad_da(
+    learning_rate: ScalarOrSchedule,
+    initial_accumulator_value: Scalar = 0.1,
+    l1: Scalar = 0.0,
+    l2: Scalar = 0.0,
+    *,
+    state_dtype: DType = None,
+) -> optax.GradientTransformation:
+    """`apply_adagrad_da` as a transform. It needs `params` and goes last in a chain.
+
+    Its first step discards the initial weights, which suits linear models and not deep ones.
+
+    Args:
+        learning_rate: A number or a schedule.
+        initial_accumulator_value: Where `gradient_squared_accumulator` starts; positive.
+        l1: The strength of the L1 penalty, which sets weights to exactly 0.
+        l2: The strength of the L2 penalty.
+        state_dtype: The dtype of the slots; by default, the parameters'.
+    """
+    return transform(
+        "adagrad_da",
+        _adagrad_da,
+        AdagradDAState,
+        locals(),
+        starts={"gradient_squared_accumulator": "initial_accumulator_value"},
+        limits={"initial_accumulator_value": POSITIVE},
+        derive=_with_global_step,
+    )

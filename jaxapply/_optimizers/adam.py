@@ -1,0 +1,197 @@
+"""Adam and AdaMax (Kingma and Ba, 2015), and AMSGrad (Reddi, Kale and Kumar, 2018)."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from .._core.dense import dense
+from .._core.numerics import mix, running_max, sqrt
+from .._core.rule import Step, rule
+from .._core.transform import transform
+from .._core.types import DType, Scalar, ScalarOrSchedule, Tree
+
+
+@rule("m", "v", kinds="fc")
+def _adam(
+    s: Step,
+    beta1_power: Array,
+    beta2_power: Array,
+    lr: Array,
+    beta1: Array,
+    beta2: Array,
+    epsilon: Array,
+    *,
+    use_nesterov: bool = False,
+    amsgrad: bool = False,
+) -> None:
+    s.m = mix(s.m, s.grad, beta1)
+    s.v = mix(s.v, s.grad**2, beta2)
+    if amsgrad:
+        s.vhat = running_max(s.vhat, s.v)
+    direction = s.grad * (1 - beta1) + beta1 * s.m if use_nesterov else s.m
+    rate = lr * sqrt(1 - beta2_power) / (1 - beta1_power)
+    s.descend(direction * rate / (sqrt(s.vhat if amsgrad else s.v) + epsilon))
+
+
+_amsgrad = rule("m", "v", "vhat")(partial(_adam.apply, amsgrad=True))
+
+
+@rule("m", "v")
+def _ada_max(
+    s: Step, beta1_power: Array, lr: Array, beta1: Array, beta2: Array, epsilon: Array
+) -> None:
+    s.m = mix(s.m, s.grad, beta1)
+    s.v = running_max(beta2 * s.v, jnp.abs(s.grad))
+    s.descend(lr / (1 - beta1_power) * (s.m / (s.v + epsilon)))
+
+
+def apply_adam(
+    var: Tree,
+    m: Tree,
+    v: Tree,
+    beta1_power: Scalar,
+    beta2_power: Scalar,
+    lr: Scalar,
+    beta1: Scalar,
+    beta2: Scalar,
+    epsilon: Scalar,
+    grad: Tree,
+    *,
+    use_locking: bool = False,
+    use_nesterov: bool = False,
+) -> tuple[Tree, Tree, Tree]:
+    """One step of Adam. Returns the new `(var, m, v)`.
+
+        m = beta1 * m + (1 - beta1) * grad
+        v = beta2 * v + (1 - beta2) * grad**2
+        var -= lr * sqrt(1 - beta2_power) / (1 - beta1_power) * m / (sqrt(v) + epsilon)
+
+    On step t, from 1, pass `beta1**t` and `beta2**t` as the powers. With `use_nesterov`, the last
+    line has `beta1 * m + (1 - beta1) * grad` for `m`.
+
+    Examples:
+        >>> var, m, v = ja.apply_adam([1.0], [0.0], [0.0], 0.5, 0.75, 0.25, 0.5, 0.75, 0.0, [2.0])
+        >>> print(var, m, v)
+        [0.75] [1.] [1.]
+    """
+    return dense("apply_adam", _adam, locals())
+
+
+def apply_adam_with_amsgrad(
+    var: Tree,
+    m: Tree,
+    v: Tree,
+    vhat: Tree,
+    beta1_power: Scalar,
+    beta2_power: Scalar,
+    lr: Scalar,
+    beta1: Scalar,
+    beta2: Scalar,
+    epsilon: Scalar,
+    grad: Tree,
+    *,
+    use_locking: bool = False,
+) -> tuple[Tree, Tree, Tree, Tree]:
+    """`apply_adam` with `vhat` under the root. Returns the new `(var, m, v, vhat)`.
+
+        vhat = max(vhat, v)
+
+    Examples:
+        >>> slots = [0.0], [0.0], [4.0]
+        >>> print(*ja.apply_adam_with_amsgrad([1.0], *slots, 0.5, 0.75, 1.0, 0.5, 0.75, 0.0, [2.0]))
+        [0.5] [1.] [1.] [4.]
+    """
+    return dense("apply_adam_with_amsgrad", _amsgrad, locals())
+
+
+def apply_ada_max(
+    var: Tree,
+    m: Tree,
+    v: Tree,
+    beta1_power: Scalar,
+    lr: Scalar,
+    beta1: Scalar,
+    beta2: Scalar,
+    epsilon: Scalar,
+    grad: Tree,
+    *,
+    use_locking: bool = False,
+) -> tuple[Tree, Tree, Tree]:
+    """One step of AdaMax. Returns the new `(var, m, v)`.
+
+        m = beta1 * m + (1 - beta1) * grad
+        v = max(beta2 * v, |grad|)
+        var -= lr / (1 - beta1_power) * m / (v + epsilon)
+
+    Examples:
+        >>> var, m, v = ja.apply_ada_max([1.0], [0.0], [0.0], 0.5, 0.25, 0.5, 0.75, 0.0, [2.0])
+        >>> print(var, m, v)
+        [0.75] [1.] [2.]
+    """
+    return dense("apply_ada_max", _ada_max, locals())
+
+
+class AdamState(NamedTuple):
+    """The state of `adam` and `adamax`. `vhat` is None without `amsgrad`."""
+
+    count: Array  # type: ignore[assignment]
+    m: Tree
+    v: Tree
+    vhat: Tree = None
+
+
+def _with_first_power(hypers: dict[str, Array], step: Array) -> dict[str, Array]:
+    return {**hypers, "beta1_power": hypers["beta1"] ** step}
+
+
+def _with_both_powers(hypers: dict[str, Array], step: Array) -> dict[str, Array]:
+    return {**_with_first_power(hypers, step), "beta2_power": hypers["beta2"] ** step}
+
+
+def adam(
+    learning_rate: ScalarOrSchedule = 0.001,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    *,
+    nesterov: bool = False,
+    amsgrad: bool = False,
+    state_dtype: DType = None,
+) -> optax.GradientTransformation:
+    """`apply_adam` as a transform, like `tf.compat.v1.train.AdamOptimizer`.
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of `m`.
+        b2: The decay of `v`.
+        eps: Added to `sqrt(v)` before bias correction; Optax's `adam` adds it after.
+        nesterov: The op's `use_nesterov`, which is not Nadam.
+        amsgrad: Whether to follow `apply_adam_with_amsgrad`.
+        state_dtype: The dtype of the slots; by default, the parameters'.
+    """
+    return transform(
+        "adam", _amsgrad if amsgrad else _adam, AdamState, locals(), derive=_with_both_powers
+    )
+
+
+def adamax(
+    learning_rate: ScalarOrSchedule = 0.001,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    *,
+    state_dtype: DType = None,
+) -> optax.GradientTransformation:
+    """`apply_ada_max` as a transform.
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of `m`.
+        b2: The decay of `v`.
+        eps: Added to `v` in the divisor.
+        state_dtype: The dtype of the slots; by default, the parameters'.
+    """
+    return transform("adamax", _ada_max, AdamState, locals(), derive=_with_first_power)

@@ -1,0 +1,207 @@
+"""FTRL-Proximal (McMahan et al., 2013)."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from .._core.checks import NON_NEGATIVE, NON_POSITIVE, POSITIVE
+from .._core.dense import dense
+from .._core.numerics import power, shrink
+from .._core.rule import Limits, Step, rule
+from .._core.sparse import sparse
+from .._core.transform import transform
+from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
+
+
+def _limits(multiply_linear_by_lr: bool) -> Limits:
+    rate = NON_NEGATIVE if multiply_linear_by_lr else POSITIVE
+    penalties = dict.fromkeys(("l1", "l2", "l2_shrinkage"), NON_NEGATIVE)
+    return {"lr": rate, "lr_power": NON_POSITIVE, **penalties}
+
+
+@rule("accum", "linear", reads_var=True, staged=True, limits=_limits)
+def _ftrl(
+    s: Step,
+    lr: Array,
+    l1: Array,
+    l2: Array,
+    lr_power: Array,
+    l2_shrinkage: Array | None = None,
+    beta: Array | int = 0,
+    *,
+    multiply_linear_by_lr: bool,
+) -> None:
+    # The flag stores `linear` multiplied by the rate, and scales the other terms to match.
+    scale, per_rate = (lr, 1) if multiply_linear_by_lr else (1, 1 / lr)
+    grad = s.grad if l2_shrinkage is None else s.grad + 2 * l2_shrinkage * s.var
+    growth = power(s.accum + s.grad**2, -lr_power) - power(s.accum, -lr_power)
+    s.linear += grad * scale - growth * per_rate * s.var
+    s.accum += s.grad**2
+    pull = shrink(-s.linear, l1 * scale)
+    quadratic = (power(s.accum, -lr_power) + beta) * per_rate + 2 * l2 * scale
+    s.var = pull / jnp.where((pull == 0) & (quadratic == 0), 1, quadratic)
+
+
+@rule(*_ftrl.slots, reads_var=True, staged=True)
+def _ftrl_or_rest(s: Step, lr: Array, *, multiply_linear_by_lr: bool, **others: Array) -> None:
+    s.skip_if(lr == 0)  # A warm-up starts there.
+    _ftrl.apply(s, jnp.where(lr == 0, 1, lr), multiply_linear_by_lr=multiply_linear_by_lr, **others)
+
+
+def apply_ftrl(
+    var: Tree,
+    accum: Tree,
+    linear: Tree,
+    grad: Tree,
+    lr: Scalar,
+    l1: Scalar,
+    l2: Scalar,
+    lr_power: Scalar,
+    *,
+    use_locking: bool = False,
+    multiply_linear_by_lr: bool = False,
+) -> tuple[Tree, Tree, Tree]:
+    """One step of FTRL. Returns the new `(var, accum, linear)`.
+
+        P(x) = x ** -lr_power
+        linear += grad - (P(accum + grad**2) - P(accum)) / lr * var
+        accum += grad**2
+        var = -sign(linear) * max(|linear| - l1, 0) / (P(accum) / lr + 2 * l2)
+
+    `var` is rebuilt from the slots, so a zero gradient on fresh slots sets a weight to 0.
+
+    Args:
+        var: The weights.
+        accum: The sum of squared gradients.
+        linear: The sum of adjusted gradients.
+        grad: The gradient.
+        lr: The rate; positive, or 0 with `multiply_linear_by_lr`.
+        l1: The strength of the L1 penalty, which sets weights to exactly 0; non-negative.
+        l2: The strength of the L2 penalty; non-negative.
+        lr_power: Usually -0.5, and 0 for a fixed rate; non-positive.
+        use_locking: Does nothing.
+        multiply_linear_by_lr: Stores `linear` multiplied by `lr`, so that a change of rate affects
+            later gradients only, and does not rescale the weights.
+
+    Examples:
+        >>> zeros = [0.0, 0.0]
+        >>> var, accum, linear = ja.apply_ftrl(zeros, zeros, zeros, [4.0, 0.5], 1.0, 1.0, 0.0, -0.5)
+        >>> print(var)
+        [-0.75  0.  ]
+    """
+    return dense("apply_ftrl", _ftrl, locals())
+
+
+def sparse_apply_ftrl(
+    var: Value,
+    accum: Value,
+    linear: Value,
+    grad: Value,
+    indices: Value,
+    lr: Scalar,
+    l1: Scalar,
+    l2: Scalar,
+    lr_power: Scalar,
+    *,
+    use_locking: bool = False,
+    multiply_linear_by_lr: bool = False,
+    duplicates: Duplicates = "sequential",
+) -> tuple[Array, Array, Array]:
+    """`apply_ftrl` on the rows `indices`, with one row of `grad` for each."""
+    return sparse("sparse_apply_ftrl", _ftrl, locals())
+
+
+def apply_ftrl_v2(
+    var: Tree,
+    accum: Tree,
+    linear: Tree,
+    grad: Tree,
+    lr: Scalar,
+    l1: Scalar,
+    l2: Scalar,
+    l2_shrinkage: Scalar,
+    lr_power: Scalar,
+    *,
+    use_locking: bool = False,
+    multiply_linear_by_lr: bool = False,
+) -> tuple[Tree, Tree, Tree]:
+    """`apply_ftrl` with `2 * l2_shrinkage * var` added to the gradient that goes into `linear`.
+
+    `l2_shrinkage` must be non-negative. It stays out of `accum`.
+
+    Examples:
+        >>> print(*ja.apply_ftrl_v2([1.0], [0.0], [0.0], [2.0], 1.0, 0.0, 0.0, 0.5, -0.5))
+        [-0.5] [4.] [1.]
+    """
+    return dense("apply_ftrl_v2", _ftrl, locals())
+
+
+def sparse_apply_ftrl_v2(
+    var: Value,
+    accum: Value,
+    linear: Value,
+    grad: Value,
+    indices: Value,
+    lr: Scalar,
+    l1: Scalar,
+    l2: Scalar,
+    l2_shrinkage: Scalar,
+    lr_power: Scalar,
+    *,
+    use_locking: bool = False,
+    multiply_linear_by_lr: bool = False,
+    duplicates: Duplicates = "sequential",
+) -> tuple[Array, Array, Array]:
+    """`apply_ftrl_v2` on the rows `indices`, with one row of `grad` for each."""
+    return sparse("sparse_apply_ftrl_v2", _ftrl, locals())
+
+
+class FtrlState(NamedTuple):
+    """The state of `ftrl`."""
+
+    count: Array  # type: ignore[assignment]
+    accum: Tree
+    linear: Tree
+
+
+def ftrl(
+    learning_rate: ScalarOrSchedule,
+    lr_power: Scalar = -0.5,
+    initial_accumulator_value: Scalar = 0.1,
+    l1: Scalar = 0.0,
+    l2: Scalar = 0.0,
+    l2_shrinkage: Scalar = 0.0,
+    beta: Scalar = 0.0,
+    *,
+    multiply_linear_by_lr: bool = False,
+    state_dtype: DType = None,
+) -> optax.GradientTransformation:
+    """`apply_ftrl_v2` as a transform, like `tf.compat.v1.train.FtrlOptimizer`.
+
+    It needs `params` and goes last in a chain. Its first step sets every weight whose gradient is
+    zero to 0; `update_rows` leaves the rows outside the batch alone.
+
+    Args:
+        learning_rate: A non-negative number or a schedule. A step at 0 changes no weight or slot.
+        lr_power: Usually -0.5, and 0 for a fixed rate; non-positive.
+        initial_accumulator_value: Where `accum` starts; non-negative.
+        l1: The strength of the L1 penalty, which sets weights to exactly 0; non-negative.
+        l2: The strength of the L2 penalty that steadies the steps; non-negative.
+        l2_shrinkage: The strength of an L2 penalty in the loss; non-negative.
+        beta: The paper's beta, which adds `beta / (2 * learning_rate)` to `l2`; non-negative.
+        multiply_linear_by_lr: See `apply_ftrl`.
+        state_dtype: The dtype of the slots; by default, the parameters'.
+    """
+    return transform(
+        "ftrl",
+        _ftrl_or_rest,
+        FtrlState,
+        locals(),
+        starts={"accum": "initial_accumulator_value"},
+        limits={
+            **_limits(True),
+            **dict.fromkeys(("learning_rate", "initial_accumulator_value", "beta"), NON_NEGATIVE),
+        },
+    )

@@ -1,0 +1,142 @@
+"""Momentum (Polyak, 1964; Sutskever et al., 2013), in TensorFlow's two conventions."""
+
+from typing import NamedTuple
+
+import optax
+from jax import Array
+
+from .._core.dense import dense
+from .._core.rule import Step, rule
+from .._core.sparse import sparse
+from .._core.transform import transform
+from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
+
+
+@rule("accum", kinds="fc")
+def _momentum(s: Step, lr: Array, momentum: Array, *, use_nesterov: bool) -> None:
+    s.accum = s.accum * momentum + s.grad
+    s.descend(s.grad * lr + s.accum * momentum * lr if use_nesterov else s.accum * lr)
+
+
+@rule("accum", kinds="fc")
+def _keras_momentum(s: Step, lr: Array, momentum: Array, *, use_nesterov: bool) -> None:
+    s.accum = s.accum * momentum - s.grad * lr
+    s.descend(s.grad * lr - s.accum * momentum if use_nesterov else -s.accum)
+
+
+def apply_momentum(
+    var: Tree,
+    accum: Tree,
+    lr: Scalar,
+    grad: Tree,
+    momentum: Scalar,
+    *,
+    use_locking: bool = False,
+    use_nesterov: bool = False,
+) -> tuple[Tree, Tree]:
+    """One step with momentum, whose slot sums gradients. Returns the new `(var, accum)`.
+
+        accum = momentum * accum + grad
+        var -= lr * accum                        # or, with use_nesterov:
+        var -= lr * (grad + momentum * accum)
+
+    Examples:
+        >>> var, accum = ja.apply_momentum([3.0], [2.0], 0.5, [1.0], 0.5)
+        >>> print(var, accum)
+        [2.] [2.]
+    """
+    return dense("apply_momentum", _momentum, locals())
+
+
+def sparse_apply_momentum(
+    var: Value,
+    accum: Value,
+    lr: Scalar,
+    grad: Value,
+    indices: Value,
+    momentum: Scalar,
+    *,
+    use_locking: bool = False,
+    use_nesterov: bool = False,
+    duplicates: Duplicates = "sequential",
+) -> tuple[Array, Array]:
+    """`apply_momentum` on the rows `indices`, with one row of `grad` for each."""
+    return sparse("sparse_apply_momentum", _momentum, locals())
+
+
+def apply_keras_momentum(
+    var: Tree,
+    accum: Tree,
+    lr: Scalar,
+    grad: Tree,
+    momentum: Scalar,
+    *,
+    use_locking: bool = False,
+    use_nesterov: bool = False,
+) -> tuple[Tree, Tree]:
+    """One step with momentum, whose slot sums steps. Returns the new `(var, accum)`.
+
+        accum = momentum * accum - lr * grad
+        var += accum                             # or, with use_nesterov:
+        var += momentum * accum - lr * grad
+
+    It moves like `apply_momentum` as long as `lr` is constant.
+
+    Examples:
+        >>> var, accum = ja.apply_keras_momentum([3.0], [-1.0], 0.5, [1.0], 0.5)
+        >>> print(var, accum)
+        [2.] [-1.]
+    """
+    return dense("apply_keras_momentum", _keras_momentum, locals())
+
+
+def sparse_apply_keras_momentum(
+    var: Value,
+    accum: Value,
+    lr: Scalar,
+    grad: Value,
+    indices: Value,
+    momentum: Scalar,
+    *,
+    use_locking: bool = False,
+    use_nesterov: bool = False,
+    duplicates: Duplicates = "sequential",
+) -> tuple[Array, Array]:
+    """`apply_keras_momentum` on the rows `indices`, with one row of `grad` for each."""
+    return sparse("sparse_apply_keras_momentum", _keras_momentum, locals())
+
+
+class MomentumState(NamedTuple):
+    """The state of `momentum` and `keras_momentum`."""
+
+    count: Array  # type: ignore[assignment]
+    accum: Tree
+
+
+def momentum(
+    learning_rate: ScalarOrSchedule,
+    momentum: Scalar = 0.9,
+    *,
+    nesterov: bool = False,
+    state_dtype: DType = None,
+) -> optax.GradientTransformation:
+    """`apply_momentum` as a transform, like `tf.compat.v1.train.MomentumOptimizer`.
+
+    Args:
+        learning_rate: A number or a schedule.
+        momentum: The share of the slot that each step keeps.
+        nesterov: Whether to look one step ahead.
+        state_dtype: The dtype of the slots; by default, the parameters'.
+    """
+    return transform("momentum", _momentum, MomentumState, locals())
+
+
+def keras_momentum(
+    learning_rate: ScalarOrSchedule,
+    momentum: Scalar = 0.9,
+    *,
+    nesterov: bool = False,
+    state_dtype: DType = None,
+) -> optax.GradientTransformation:
+    """`apply_keras_momentum` as a transform, like Keras's `SGD`. The arguments are `momentum`'s."""
+    return transform("keras_momentum", _keras_momentum, MomentumState, locals())

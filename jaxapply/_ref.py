@@ -1,0 +1,128 @@
+"""A mutable variable, for code written in TensorFlow's style."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax import Array
+
+from . import _state_ops
+from ._core import checks
+from ._core.launch import LOCK, InPlace
+from ._core.types import DType, Value
+
+
+@jax.tree_util.register_pytree_node_class
+class Ref:
+    """A mutable array of fixed shape and dtype, in the role of `tf.Variable`.
+
+    `raw_ops` and the methods here update it in place, eagerly or inside `jit`. A jitted function
+    may close over a `Ref` or take it as an argument. Eager calls are safe from several threads,
+    whatever `use_locking` says; calls of your own jitted function need your own lock.
+
+    Args:
+        value: The initial value, which is copied.
+        dtype: The dtype for a value made of Python numbers or NumPy's defaults.
+
+    Examples:
+        >>> total = ja.Ref([1.0, 2.0])
+        >>> total.assign_add([1, 1]).assign_sub([0.5, 0.5])
+        Ref([1.5, 2.5], dtype=float32)
+    """
+
+    __module__ = "jaxapply"  # Pickles name the public path, so they outlive this file's name.
+
+    def __init__(self, value: "Value | Ref", dtype: DType = None) -> None:
+        initial = value.read_value() if hasattr(value, "read_value") else value
+        if dtype is not None:
+            dtype = np.dtype(dtype)
+            if dtype != jax.dtypes.canonicalize_dtype(dtype):
+                raise TypeError(
+                    checks.must(
+                        "Ref", "dtype", "be 32 bits or less without `jax_enable_x64`", dtype
+                    )
+                )
+            initial = checks.operand("Ref", "value", initial, dtype)
+        initial = checks.array("Ref", "value", initial)
+        # Naming the dtype drops JAX's weak typing, which a variable must not have.
+        self._reference = jax.new_ref(jax.numpy.array(initial, initial.dtype))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape, which never changes."""
+        return self._reference.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype, which never changes."""
+        return self._reference.dtype
+
+    @property
+    def handle(self) -> Self:
+        """This `Ref`, so that `var=v.handle` needs no edit."""
+        return self
+
+    def read_value(self) -> Array:
+        """A copy of the value, which later updates leave alone."""
+        return self[...]
+
+    def numpy(self) -> np.ndarray:
+        """A copy of the value in NumPy."""
+        return np.array(self.read_value())
+
+    def assign(self, value: Value, use_locking: bool = False, name: str | None = None) -> Self:
+        """Overwrites the value, and returns this `Ref`."""
+        _state_ops.assign(in_place("Ref.assign", self), read(value))
+        return self
+
+    def assign_add(self, delta: Value, use_locking: bool = False, name: str | None = None) -> Self:
+        """Adds `delta`, and returns this `Ref`."""
+        _state_ops.assign_add(in_place("Ref.assign_add", self), read(delta))
+        return self
+
+    def assign_sub(self, delta: Value, use_locking: bool = False, name: str | None = None) -> Self:
+        """Subtracts `delta`, and returns this `Ref`."""
+        _state_ops.assign_sub(in_place("Ref.assign_sub", self), read(delta))
+        return self
+
+    def __getitem__(self, index: Any) -> Array:
+        with LOCK:
+            return self._reference[np.asarray(index) if isinstance(index, list) else index]
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter(self.read_value())  # JAX clamps indices, so `__getitem__` would never end.
+
+    def __bool__(self) -> bool:
+        return bool(self.read_value())
+
+    def __array__(self, dtype: DType = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype, copy=False if copy is False else None)
+
+    def __repr__(self) -> str:
+        value = checks.concrete(self.read_value())
+        if value is None:
+            return f"Ref(shape={self.shape}, dtype={self.dtype})"
+        return f"Ref({np.array2string(value, separator=', ', prefix='Ref(')}, dtype={self.dtype})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ref, (self.numpy(), self.dtype)
+
+    def tree_flatten(self) -> tuple[tuple[jax.Ref], None]:
+        return (self._reference,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[jax.Ref]) -> Self:
+        ref = object.__new__(cls)
+        (ref._reference,) = children
+        return ref
+
+
+def in_place(op: str, ref: Ref) -> Any:
+    """What to pass to a pure op, in place of an array, to have it overwrite `ref`."""
+    return InPlace(op, ref._reference)
+
+
+def read(value: Any) -> Any:
+    """As in TensorFlow, a variable may stand where a tensor is expected."""
+    return value.read_value() if isinstance(value, Ref) else value

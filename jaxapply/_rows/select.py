@@ -1,0 +1,137 @@
+"""Cuts tables down to the distinct rows of a batch."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import GetAttrKey, SequenceKey, keystr
+
+from .._core import checks
+from .._core.indexing import narrow, replicate, shard_like, take
+from .._core.repeats import last_occurrence
+from .._core.types import Tree
+
+_OP = "select_rows"
+
+
+class Rows(NamedTuple):
+    """A batch's view of the parameters, from `select_rows`.
+
+    Attributes:
+        params: The parameters, with each named table cut down to the batch's distinct rows. They
+            come in no set order, among rows of zeros that pad the table to a static height.
+        ids: The ids as given, renumbered to index those small tables. Padding is -1, which reads
+            the last row, and that is always zeros.
+        out_of_range: How many traced ids lay past the end of their table and became padding.
+        origins: Shaped like `params`: for each small table, the row that each of its rows came
+            from, or -1; None for the other leaves.
+    """
+
+    params: Tree
+    ids: Tree
+    out_of_range: Array
+    origins: Tree
+
+
+def select_rows(params: Tree, ids: Tree) -> Rows:
+    """Shrinks the tables in `params` to the rows that `ids` use, for `update_rows`.
+
+    Args:
+        params: Any pytree of parameters.
+        ids: A tree that mirrors `params`, or nested dicts of its keys and attribute names. A
+            table's entry is an integer array of any shape, or a tuple of them if features share
+            it. Other leaves are None or left out. A negative id is padding. An id past the end
+            is refused when concrete, and is counted as `out_of_range` when traced.
+
+    Examples:
+        >>> rows = ja.select_rows({"table": jnp.arange(1000.0)}, {"table": [700, 20, 700, -1]})
+        >>> print(rows.params["table"].shape, rows.params["table"][rows.ids["table"]])
+        (5,) [700.  20. 700.   0.]
+    """
+    with_paths, structure = jax.tree.flatten_with_path(params)
+    leaves = [leaf for _, leaf in with_paths]
+    features, ids_structure = jax.tree.flatten_with_path(ids, checks.is_literal)
+    users: dict[int, list[int]] = {}
+    for feature, (path, _) in enumerate(features):
+        users.setdefault(_find_table([path for path, _ in with_paths], path), []).append(feature)
+
+    origins: list[Any] = [None] * len(leaves)
+    renumbered = {}
+    out_of_range = jnp.zeros((), jnp.int32)
+    for leaf, group in users.items():
+        table = checks.table(_OP, "params" + keystr(with_paths[leaf][0]), leaves[leaf])
+        batches = [_checked_ids(*features[feature], len(table)) for feature in group]
+        leaves[leaf], origins[leaf], new_ids, too_large = _select(table, batches)
+        renumbered |= dict(zip(group, new_ids, strict=True))
+        out_of_range += too_large
+    return Rows(
+        jax.tree.unflatten(structure, leaves),
+        jax.tree.unflatten(ids_structure, [renumbered[i] for i in range(len(features))]),
+        out_of_range,
+        jax.tree.unflatten(structure, origins),
+    )
+
+
+def _find_table(paths: list[Any], ids_path: Any) -> int:
+    """The position of the parameter that a path of the ids tree names."""
+
+    def words(path: Any) -> list[str]:  # So that a dict's key can stand for an attribute.
+        return [keystr((key,), simple=True) for key in path]
+
+    shared = ids_path and isinstance(ids_path[-1], SequenceKey)
+    for wanted in [words(ids_path), words(ids_path[:-1])] if shared else [words(ids_path)]:
+        found = [i for i, path in enumerate(paths) if words(path[: len(wanted)]) == wanted]
+        # The path may stop at a box that holds just the table, such as a Flax variable.
+        if len(found) == 1 and all(
+            isinstance(key, GetAttrKey) for key in paths[found[0]][len(wanted) :]
+        ):
+            return found[0]
+    known = ", ".join(keystr(path) or "the root" for path in paths[:20]) + ", ..." * (
+        len(paths) > 20
+    )
+    raise ValueError(
+        checks.must(_OP, "ids" + keystr(ids_path), f"name a parameter ({known})", "no match")
+    )
+
+
+def _checked_ids(path: Any, value: Any, height: int) -> Any:
+    name = "ids" + keystr(path)
+    return checks.indices(_OP, name, checks.integers(_OP, name, value), height, padding=True)
+
+
+@jax.jit
+def _select(table: Array, batches: list[Array]) -> tuple[Array, Array, list[Array], Array]:
+    height = len(table)
+    flat = [replicate(batch, table).ravel() for batch in batches]
+    ids = jnp.concatenate([narrow(batch, height) for batch in flat])
+    too_large = sum(((x >= 0) & (narrow(x, height) < 0)).sum(dtype=jnp.int32) for x in flat)
+
+    # The small table is never as tall as the real one, so a full-size gradient is always noticed.
+    if len(ids) + 1 >= height:
+        positions = ids
+        origins = jnp.full(height + 1, -1, jnp.int32).at[ids].set(ids)
+    else:
+        last = last_occurrence((ids,)) if len(ids) else ids
+        positions = jnp.where(ids < 0, -1, last)
+        is_last = last == jnp.arange(len(ids), dtype=jnp.int32)
+        origins = jnp.append(jnp.where(is_last, ids, -1), np.int32(-1))
+
+    pieces = jnp.split(positions, np.cumsum([len(batch) for batch in flat])[:-1])
+    renumbered = [
+        shard_like(piece.reshape(batch.shape), batch)
+        for piece, batch in zip(pieces, batches, strict=True)
+    ]
+    return (
+        unless_padding(origins, take(table, (origins,)), 0),
+        origins,
+        renumbered,
+        jnp.asarray(too_large),
+    )
+
+
+def unless_padding(origins: Array, rows: Array, padding: Any) -> Array:
+    """`rows`, with `padding` in those that came from no row of the table."""
+    real = jnp.expand_dims(origins >= 0, range(1, rows.ndim))
+    return jnp.where(real, rows, jnp.asarray(padding, rows.dtype))

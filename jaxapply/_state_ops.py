@@ -1,0 +1,255 @@
+"""The ops that set or adjust a variable without an optimizer: assign, scatter and count."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ._core import checks
+from ._core.indexing import narrow, put, replicate
+from ._core.launch import caller, launch
+from ._core.repeats import last_occurrence
+from ._core.sparse import step_rows
+from ._core.types import Value
+
+# How each op combines a stored value with a new one. On bools, add is OR and sub is XOR.
+_COMBINE: dict[str, Callable[[Array, Array], Array]] = {
+    "update": lambda old, new: jnp.where(True, new, old),  # Keeps the sharding of `old`.
+    "add": jnp.add,
+    "sub": lambda old, new: old ^ new if old.dtype == bool else old - new,
+    "mul": jnp.multiply,
+    "div": jax.lax.div,  # Unlike `//`, it truncates integers towards zero.
+    "min": lambda old, new: jnp.where(new < old, new, old),
+    "max": lambda old, new: jnp.where(new > old, new, old),
+}
+_NATIVE_SCATTERS = {"add": "add", "sub": "subtract", "min": "min", "max": "max"}
+
+
+def _assign(op: str, how: str, ref: Any, value: Any, kinds: str) -> Array:
+    op = caller(op, ref)
+    ref = checks.array(op, "ref", ref, kinds)
+    return launch(_COMBINE[how], (), ref, checks.operand(op, "value", value, ref.dtype, ref.shape))
+
+
+def _scatter(op: str, how: str, ref: Any, indices: Any, updates: Any, kinds: str) -> Array:
+    op = caller(op, ref)
+    ref = checks.table(op, "ref", ref, kinds)
+    ids = checks.indices(op, "indices", checks.integers(op, "indices", indices), ref.shape[0])
+    updates = checks.operand(op, "updates", updates, ref.dtype, ids.shape + ref.shape[1:], ())
+    if how == "div" and (known := checks.concrete(updates)) is not None and (known == 0).any():
+        raise ValueError(checks.must(op, "updates", "be non-zero", "a zero divisor"))
+    return launch(_scatter_kernel, (how, 1), ref, ids, updates)
+
+
+def _scatter_nd(
+    op: str, how: str, ref: Any, indices: Any, updates: Any, kinds: str, policy: str
+) -> Array:
+    op = caller(op, ref)
+    checks.choice(op, "bad_indices_policy", policy, ("", "DEFAULT", "ERROR", "IGNORE"))
+    ref = checks.table(op, "ref", ref, kinds)
+    ids = checks.integers(op, "indices", indices)
+    # TensorFlow reads a vector as so many indices into the first axis.
+    *batch, depth = ids.shape if ids.ndim > 1 else (*ids.shape, 1)
+    if not (batch and 1 <= depth <= len(ref.shape)):
+        wanted = f"have a last axis of length 1 to {len(ref.shape)}"
+        raise ValueError(checks.must(op, "indices", wanted, f"shape {ids.shape}"))
+    ids = checks.indices(op, "indices", ids, np.array(ref.shape[:depth]), skip=policy == "IGNORE")
+    updates = checks.operand(op, "updates", updates, ref.dtype, (*batch, *ref.shape[depth:]))
+    return launch(_scatter_kernel, (how, depth), ref, ids, updates)
+
+
+def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Array) -> Array:
+    if not (ids.size and table.size):
+        return table
+    ids, updates = replicate(ids, table).reshape(-1, depth), replicate(updates, table)
+    index = tuple(narrow(ids[:, axis], table.shape[axis]) for axis in range(depth))
+    shape = len(ids), *table.shape[depth:]
+    updates = updates.reshape(shape) if updates.ndim else jnp.broadcast_to(updates, shape)
+    if how == "update":  # A back end may write duplicates in any order, so make them agree.
+        return put(table, index, updates[last_occurrence(index)])
+    if how in _NATIVE_SCATTERS and table.dtype not in (bool, jnp.bfloat16):
+        if how in ("min", "max") and checks.kind(table.dtype) == "f":
+            updates = jnp.where(jnp.isnan(updates), jnp.inf if how == "min" else -jnp.inf, updates)
+        return put(table, index, updates, _NATIVE_SCATTERS[how])
+    # JAX's own scatter would touch the whole table, or not be differentiable, or not exist.
+    return step_rows(lambda rows, new: [_COMBINE[how](rows[0], new)], [table], index, updates)[0]
+
+
+def assign(
+    ref: Value, value: Value, *, validate_shape: bool = True, use_locking: bool = True
+) -> Array:
+    """Returns `value` as the new `ref`. Shapes must agree, whatever `validate_shape` is."""
+    return _assign("assign", "update", ref, value, "bifc")
+
+
+def assign_add(ref: Value, value: Value, *, use_locking: bool = False) -> Array:
+    """Returns `ref + value`, which must agree in shape and dtype. Integers wrap around.
+
+    Examples:
+        >>> ja.assign_add([1, 2], [10, 20])
+        Array([11, 22], dtype=int32)
+    """
+    return _assign("assign_add", "add", ref, value, "ifc")
+
+
+def assign_sub(ref: Value, value: Value, *, use_locking: bool = False) -> Array:
+    """Returns `ref - value`, which must agree in shape and dtype. Integers wrap around."""
+    return _assign("assign_sub", "sub", ref, value, "ifc")
+
+
+def scatter_update(
+    ref: Value, indices: Value, updates: Value, *, use_locking: bool = True
+) -> Array:
+    """Returns `ref` with the rows `indices` set to `updates`. The last of any duplicates wins.
+
+    `indices` may have any shape. `updates` is a scalar, or has the shape
+    `indices.shape + ref.shape[1:]`.
+
+    Examples:
+        >>> ja.scatter_update([0, 0, 0], [2, 0, 2], [7, 8, 9])
+        Array([8, 0, 9], dtype=int32)
+    """
+    return _scatter("scatter_update", "update", ref, indices, updates, "bifc")
+
+
+def scatter_add(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
+    """Like `scatter_update`, but adds to the rows. Duplicates compound."""
+    return _scatter("scatter_add", "add", ref, indices, updates, "ifc")
+
+
+def scatter_sub(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
+    """Like `scatter_update`, but subtracts from the rows. Duplicates compound."""
+    return _scatter("scatter_sub", "sub", ref, indices, updates, "ifc")
+
+
+def scatter_mul(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
+    """Like `scatter_update`, but multiplies the rows. Duplicates compound."""
+    return _scatter("scatter_mul", "mul", ref, indices, updates, "ifc")
+
+
+def scatter_div(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
+    """Like `scatter_update`, but divides the rows. Duplicates compound.
+
+    Integers truncate towards zero. A concrete zero in `updates` is refused.
+
+    Examples:
+        >>> ja.scatter_div([-7, 7], [0], 2)
+        Array([-3,  7], dtype=int32)
+    """
+    return _scatter("scatter_div", "div", ref, indices, updates, "ifc")
+
+
+def scatter_min(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
+    """Like `scatter_update`, but keeps the smaller value. A NaN in `updates` is ignored."""
+    return _scatter("scatter_min", "min", ref, indices, updates, "if")
+
+
+def scatter_max(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
+    """Like `scatter_update`, but keeps the larger value. A NaN in `updates` is ignored."""
+    return _scatter("scatter_max", "max", ref, indices, updates, "if")
+
+
+def scatter_nd_update(
+    ref: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    use_locking: bool = True,
+    bad_indices_policy: str = "",
+) -> Array:
+    """Returns `ref` with the slices at `indices` set to `updates`. The last of any duplicates wins.
+
+    The last axis of `indices`, of length k, addresses the first k axes of `ref`. `updates` has the
+    shape `indices.shape[:-1] + ref.shape[k:]`. With `bad_indices_policy="IGNORE"`, concrete indices
+    outside `ref` are skipped instead of refused.
+
+    Examples:
+        >>> print(ja.scatter_nd_update([[0, 0], [0, 0]], [[0, 1], [1, 0]], [7, 8]))
+        [[0 7]
+         [8 0]]
+    """
+    return _scatter_nd(
+        "scatter_nd_update", "update", ref, indices, updates, "bifc", bad_indices_policy
+    )
+
+
+def scatter_nd_add(
+    ref: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    use_locking: bool = False,
+    bad_indices_policy: str = "",
+) -> Array:
+    """Like `scatter_nd_update`, but adds; on bools, OR. Duplicates compound."""
+    return _scatter_nd("scatter_nd_add", "add", ref, indices, updates, "bifc", bad_indices_policy)
+
+
+def scatter_nd_sub(
+    ref: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    use_locking: bool = False,
+    bad_indices_policy: str = "",
+) -> Array:
+    """Like `scatter_nd_update`, but subtracts; on bools, XOR. Duplicates compound."""
+    return _scatter_nd("scatter_nd_sub", "sub", ref, indices, updates, "bifc", bad_indices_policy)
+
+
+def scatter_nd_min(
+    ref: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    use_locking: bool = False,
+    bad_indices_policy: str = "",
+) -> Array:
+    """Like `scatter_nd_update`, but keeps the smaller value. A NaN in `updates` is ignored."""
+    return _scatter_nd("scatter_nd_min", "min", ref, indices, updates, "bif", bad_indices_policy)
+
+
+def scatter_nd_max(
+    ref: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    use_locking: bool = False,
+    bad_indices_policy: str = "",
+) -> Array:
+    """Like `scatter_nd_update`, but keeps the larger value. A NaN in `updates` is ignored."""
+    return _scatter_nd("scatter_nd_max", "max", ref, indices, updates, "bif", bad_indices_policy)
+
+
+def count_up_to(ref: Value, limit: int) -> Array:
+    """Returns the integer scalar `ref` plus 1.
+
+    A counter that has reached `limit` is refused when concrete, and stays as it is when traced.
+
+    Examples:
+        >>> print(ja.count_up_to(2, 3))
+        3
+    """
+    return launch(_count, (), *checked_counter("count_up_to", ref, limit))
+
+
+def checked_counter(op: str, ref: Any, limit: Any) -> tuple[Array, Array]:
+    """The arguments of `count_up_to`, if it may go ahead."""
+    ref = checks.array(op, "ref", ref, "i")
+    if ref.shape:
+        raise ValueError(checks.must(op, "ref", "be a scalar", f"shape {ref.shape}"))
+    limit = checks.integers(op, "limit", limit)
+    count, end = checks.concrete(ref), checks.concrete(limit)
+    if end is not None:  # TensorFlow's limit is an int64 whatever the counter is.
+        limit = np.minimum(end.astype(np.int64), min(np.iinfo(ref.dtype).max, 2**63 - 1))
+    limit = checks.operand(op, "limit", limit, ref.dtype, ())
+    if count is not None and end is not None and count >= limit:
+        raise ValueError(checks.must(op, "ref", f"be below the limit {limit}", count))
+    return ref, limit
+
+
+def _count(count: Array, limit: Array) -> Array:
+    return jnp.where(count < limit, count + 1, count)
