@@ -58,7 +58,7 @@ def select_rows(params: Tree, ids: Tree) -> Rows:
         users.setdefault(_find_table([path for path, _ in with_paths], path), []).append(feature)
 
     origins: list[Any] = [None] * len(leaves)
-    renumbered = {}
+    renumbered: dict[int, Array] = {}
     out_of_range = jnp.zeros((), jnp.int32)
     for leaf, group in users.items():
         table = checks.table(_OP, "params" + keystr(with_paths[leaf][0]), leaves[leaf])

@@ -37,8 +37,9 @@ def owners(
         for height, key in keys.items()
     }
     probed = jax.eval_shape(init, probes)
-    if jax.tree.structure(probed) != jax.tree.structure(state):
-        wanted = f"have the structure of `tx.init(params)`, {jax.tree.structure(probed)}"
+    expected: Any = jax.tree.structure(probed)
+    if expected != jax.tree.structure(state):
+        wanted = f"have the structure of `tx.init(params)`, {expected}"
         raise ValueError(checks.must("update_rows", "opt_state", wanted, jax.tree.structure(state)))
     _refuse_unfit(probed, keys)
 
