@@ -1,0 +1,58 @@
+"""Trains a table whose rows are split over four devices, and compares it with one device's.
+
+The step is the same for both: the shardings of its arguments decide where it runs.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from digit_data import VOCABULARY, batches, load
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxapply as ja
+
+jax.config.update("jax_num_cpu_devices", 4)  # They stand in for accelerators.
+
+
+def logits(table, ids):
+    return table[ids].sum(axis=1)
+
+
+def loss(table, ids, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(logits(table, ids), labels).mean()
+
+
+tx = ja.adagrad(0.5)
+
+
+@partial(jax.jit, donate_argnums=(0, 1))
+def step(table, opt_state, ids, labels):
+    rows = ja.select_rows(table, ids)
+    grads = jax.grad(loss)(rows.params, rows.ids, labels)
+    return ja.update_rows(tx, grads, opt_state, table, rows)
+
+
+def train(devices):
+    mesh = jax.make_mesh((len(devices),), ("shards",), (AxisType.Auto,), devices=devices)
+    by_rows = NamedSharding(mesh, PartitionSpec("shards"))
+    table = jnp.zeros((VOCABULARY, 10), device=by_rows)
+    opt_state = tx.init(table)  # The slots take the table's sharding.
+    for batch in batches(train_ids, train_labels):
+        table, opt_state = step(table, opt_state, *jax.device_put(batch, by_rows))
+    return table, opt_state
+
+
+train_ids, test_ids, train_labels, test_labels = load()
+table, opt_state = train(jax.devices("cpu"))
+on_one_device, _ = train(jax.devices("cpu")[:1])
+
+for shard in table.addressable_shards:
+    span = shard.index[0]
+    print(f"device {shard.device.id} holds rows {span.start:,} to {span.stop - 1:,}")
+accuracy = np.mean(logits(table, test_ids).argmax(axis=1) == test_labels)
+difference = np.abs(np.asarray(table) - np.asarray(on_one_device)).max()
+print(f"held-out accuracy {accuracy:.1%}")
+print(f"largest difference from one device's weights {difference:.1e}")
