@@ -1,0 +1,142 @@
+"""The steps of Keras that are neither a TensorFlow op nor a stock Optax transform."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from .._core import checks
+from .._core.numerics import ema, sqrt
+from .._core.rule import Step, rule
+from .._core.transform import transform
+from .._core.types import ScalarOrSchedule, Tree
+from .._optimizers.adagrad import adagrad
+from .._optimizers.adam import AdamState
+
+
+def rate_at(learning_rate: ScalarOrSchedule, count: Array) -> Any:
+    """The rate of the step that follows `count` finished ones."""
+    return learning_rate(count) if callable(learning_rate) else learning_rate
+
+
+def clip_by_leaf_norm(max_norm: float) -> optax.GradientTransformation:
+    """Keras's `clipnorm`, which limits each variable's gradient on its own."""
+    clip = optax.clip_by_global_norm(max_norm)
+    return optax.stateless(
+        lambda grads, _: jax.tree.map(lambda grad: clip.update(grad, clip.init(grad))[0], grads)
+    )
+
+
+def decay_before(
+    inner: optax.GradientTransformation,
+    learning_rate: ScalarOrSchedule,
+    weight_decay: float,
+    mask: Tree,
+) -> optax.GradientTransformation:
+    """Keras's `weight_decay`: shrinks the weights in `mask`, then lets `inner` step from there.
+
+    `optax.add_decayed_weights` would be wrong for FTRL, whose step reads the shrunken weights.
+    """
+
+    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
+        if params is None:
+            wanted = "be passed to `update`, since this optimizer decays them"
+            raise ValueError(checks.must("from_tensorflow", "params", wanted, None))
+        share = weight_decay * rate_at(learning_rate, state.count)
+        decayed = jax.tree.map(
+            lambda x, decays: x - x * jnp.asarray(share, x.dtype) if decays else x, params, mask
+        )
+        updates, state = inner.update(updates, state, decayed)
+        return jax.tree.map(
+            lambda step, start, x: None if step is None else step + (start - x),
+            updates,
+            decayed,
+            params,
+            is_leaf=lambda step: step is None,
+        ), state
+
+    return optax.GradientTransformation(inner.init, update)
+
+
+def keras_adagrad(
+    learning_rate: ScalarOrSchedule, initial_accumulator_value: float, eps: float
+) -> optax.GradientTransformation:
+    """Keras 3's Adagrad has epsilon inside the root, so the accumulator can hold it."""
+    return adagrad(learning_rate, initial_accumulator_value + eps)
+
+
+@rule("ms")
+def _rmsprop(s: Step, lr: Array, rho: Array, epsilon: Array) -> None:
+    s.ms = ema(s.ms, s.grad**2, rho)
+    s.descend(lr * s.grad / (sqrt(s.ms) + epsilon))
+
+
+@rule("mg", "ms")
+def _centered_rmsprop(s: Step, lr: Array, rho: Array, epsilon: Array) -> None:
+    s.mg = ema(s.mg, s.grad, rho)
+    s.ms = ema(s.ms, s.grad**2, rho)
+    s.descend(lr * s.grad / (sqrt(s.ms - s.mg**2) + epsilon))
+
+
+class LegacyRMSpropState(NamedTuple):
+    """The moving mean square and, if centered, the moving mean."""
+
+    count: Array  # type: ignore[assignment]
+    ms: Tree
+    mg: Tree = None
+
+
+def legacy_rmsprop(centered: bool, **arguments: Any) -> optax.GradientTransformation:
+    """Legacy RMSprop without momentum calls no op, and has epsilon outside the root."""
+    chosen = _centered_rmsprop if centered else _rmsprop
+    return transform("legacy_rmsprop", chosen, LegacyRMSpropState, arguments)
+
+
+@rule("m", "v")
+def _nadam(
+    s: Step, lr: Array, beta1: Array, beta2: Array, epsilon: Array, **weights: Array
+) -> None:
+    s.m = ema(s.m, s.grad, beta1)
+    s.v = ema(s.v, s.grad**2, beta2)
+    direction = weights["of_grad"] * s.grad + weights["of_m"] * s.m
+    s.descend(lr * direction / (sqrt(weights["of_v"] * s.v) + epsilon))
+
+
+class LegacyNadamState(NamedTuple):
+    """Adam's moments, and the product of the momenta so far."""
+
+    count: Array  # type: ignore[assignment]
+    m: Tree
+    v: Tree
+    m_cache: Array
+
+
+def legacy_nadam(
+    learning_rate: ScalarOrSchedule, b1: float, b2: float, eps: float, schedule_decay: float
+) -> optax.GradientTransformation:
+    """Nadam with a warming momentum (Dozat, 2016), which `adam(nesterov=True)` lacks."""
+
+    def moments(**weights: Array) -> optax.GradientTransformation:
+        arguments = dict(weights, learning_rate=learning_rate, b1=b1, b2=b2, eps=eps)
+        return transform("legacy_nadam", _nadam, AdamState, arguments)
+
+    def init(params: Tree) -> LegacyNadamState:
+        state: Any = moments().init(params)
+        return LegacyNadamState(state.count, state.m, state.v, jnp.ones(()))
+
+    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, LegacyNadamState]:
+        step = state.count.astype(state.m_cache.dtype) + 1
+        now, ahead = (b1 * (1 - 0.5 * 0.96 ** (schedule_decay * t)) for t in (step, step + 1))
+        m_cache = state.m_cache * now
+        inner = moments(
+            of_grad=(1 - now) / (1 - m_cache),
+            of_m=ahead / (1 - m_cache * ahead),
+            of_v=1 / (1 - b2**step),
+        )
+        new: Any
+        updates, new = inner.update(updates, AdamState(state.count, state.m, state.v), params)
+        return updates, LegacyNadamState(new.count, new.m, new.v, m_cache)
+
+    return optax.GradientTransformation(init, update)
