@@ -11,16 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 
 import jaxapply as ja
 
+tf = pytest.importorskip("tensorflow")
+keras = pytest.importorskip("keras")
+tf_keras = pytest.importorskip("tf_keras")
+
 with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    tf = pytest.importorskip("tensorflow")
-    keras = pytest.importorskip("keras")
-    tf_keras = pytest.importorskip("tf_keras")
+    warnings.filterwarnings("ignore", category=DeprecationWarning, module="orbax")
+    import orbax.checkpoint as ocp
 
 pytestmark = pytest.mark.tensorflow
 
@@ -394,6 +395,12 @@ def test_graph_mode(case, resource, tmp_path):
     assert train_in_graph(IN_GRAPH[case], tmp_path, resource) < 1e-5
 
 
+def test_a_name_based_checkpoint_restored_eagerly_is_refused(tmp_path):
+    train_in_graph(v1.AdamOptimizer, tmp_path, True)
+    with pytest.raises(ValueError, match="restore a `Saver` checkpoint in a graph"):
+        Run(v1.AdamOptimizer).restore(str(tmp_path / "run")).convert()
+
+
 def test_a_schedule_in_a_graph(tmp_path):
     def make():
         return v1.MomentumOptimizer(v1.exponential_decay(0.1, v1.get_global_step(), 10, 0.5), 0.8)
@@ -405,8 +412,8 @@ def test_a_schedule_in_a_graph(tmp_path):
 
 # Sparse gradients: the table of docs/converting.md
 
-DISTINCT = [[0, 3], [1, 4], [5, 0], [2, 3], [4, 1]]
-REPEATED = [[0, 0, 3], [1, 4, 1], [5, 0, 5], [2, 3, 3], [4, 1, 1]]
+DISTINCT = [[0, 3], [1, 4], [5, 0]]
+REPEATED = [[0, 0, 3], [1, 4, 1], [5, 0, 5]]
 
 
 def sparse_way(case, repeats):

@@ -139,6 +139,10 @@ class V1Reader(Reader):
         return ["a `global_step` that is not a variable"] if stuck else []
 
     def count(self) -> tuple[int, bool]:
+        by_name = getattr(self.optimizer, "_name_based_restores", None)
+        if by_name and self.recipe.slots and not self.is_built():
+            wanted = "have its slots (restore a `Saver` checkpoint in a graph, and pass `session`)"
+            raise ValueError(checks.must(OP, "optimizer", wanted, "none from an eager restore"))
         if self.name == "AdagradDAOptimizer":
             return self.number("_global_step"), True
         if not self.is_built():
