@@ -181,3 +181,8 @@ __all__ = [
     "sparse_apply_rms_prop",
     "update_rows",
 ]
+
+# Pickles name a class by its module. Give them the public one, which outlives any private file.
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type):
+        _public.__module__ = __name__

@@ -31,8 +31,6 @@ class Ref:
         Ref([1.5, 2.5], dtype=float32)
     """
 
-    __module__ = "jaxapply"  # Pickles name the public path, so they outlive this file's name.
-
     def __init__(self, value: "Value | Ref", dtype: DType = None) -> None:
         initial = value.read_value() if hasattr(value, "read_value") else value
         if dtype is not None:

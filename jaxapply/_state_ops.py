@@ -51,10 +51,10 @@ def _scatter_nd(
     checks.choice(op, "bad_indices_policy", policy, ("", "DEFAULT", "ERROR", "IGNORE"))
     ref = checks.table(op, "ref", ref, kinds)
     ids = checks.integers(op, "indices", indices)
-    # TensorFlow reads a vector as so many indices into the first axis.
-    *batch, depth = ids.shape if ids.ndim > 1 else (*ids.shape, 1)
+    # TensorFlow takes a vector for row numbers but drops all after the first, so more is ambiguous.
+    *batch, depth = (*ids.shape, 1) if ids.shape in ((), (0,), (1,)) else ids.shape
     if not (batch and 1 <= depth <= len(ref.shape)):
-        wanted = f"have a last axis of length 1 to {len(ref.shape)}"
+        wanted = f"have a last axis of length 1 to {len(ref.shape)}, and another before it"
         raise ValueError(checks.must(op, "indices", wanted, f"shape {ids.shape}"))
     ids = checks.indices(op, "indices", ids, np.array(ref.shape[:depth]), skip=policy == "IGNORE")
     updates = checks.operand(op, "updates", updates, ref.dtype, (*batch, *ref.shape[depth:]))
@@ -209,7 +209,7 @@ def scatter_nd_min(
     bad_indices_policy: str = "",
 ) -> Array:
     """Like `scatter_nd_update`, but keeps the smaller value. A NaN in `updates` is ignored."""
-    return _scatter_nd("scatter_nd_min", "min", ref, indices, updates, "bif", bad_indices_policy)
+    return _scatter_nd("scatter_nd_min", "min", ref, indices, updates, "if", bad_indices_policy)
 
 
 def scatter_nd_max(
@@ -221,7 +221,7 @@ def scatter_nd_max(
     bad_indices_policy: str = "",
 ) -> Array:
     """Like `scatter_nd_update`, but keeps the larger value. A NaN in `updates` is ignored."""
-    return _scatter_nd("scatter_nd_max", "max", ref, indices, updates, "bif", bad_indices_policy)
+    return _scatter_nd("scatter_nd_max", "max", ref, indices, updates, "if", bad_indices_policy)
 
 
 def count_up_to(ref: Value, limit: int) -> Array:

@@ -1,6 +1,6 @@
 """Reads and writes rows of a table, on one device or sharded over many."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ def _out_sharding(table: Array, spec: PartitionSpec | None = None) -> NamedShard
 
 
 def shard_like(x: Array, model: Array) -> Array:
-    """Undoes `replicate` on a mesh with explicit axes. With automatic ones, XLA decides."""
+    """`x` split as `model` is, on a mesh with explicit axes. With automatic ones, XLA decides."""
     sharding = _out_sharding(model)
     return x if sharding is None else jax.sharding.reshard(x, sharding)
 
@@ -55,28 +55,10 @@ def take(table: Array, index: Index) -> Array:
 def put(table: Array, index: Index, rows: Array, how: str = "set") -> Array:
     """The table with `rows` written at `index` by `how`, a method of `Array.at`."""
 
-    def scatter(table: Array, index: Index, rows: Array) -> Array:
-        def write(table: Array, index: Index, rows: Array) -> Array:
-            return getattr(table.at[index], how)(rows, mode="drop", wrap_negative_indices=False)
+    def write(table: Array, index: Index, rows: Array) -> Array:
+        return getattr(table.at[index], how)(rows, mode="drop", wrap_negative_indices=False)
 
-        if sharding := _out_sharding(table):
-            return jax.sharding.auto_axes(write, out_sharding=sharding)(table, index, rows)
-        return write(table, index, rows)
-
-    # This JAX widens a whole bfloat16 table to float32 to scatter into it on CPU.
-    widens = table.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12)
-    if widens and how == "set" and jax.typeof(table).sharding.mesh.empty:
-        return jax.lax.platform_dependent(table, index, rows, cpu=_put_each, default=scatter)
-    return scatter(table, index, replicate(rows, table))
-
-
-def _put_each(table: Array, index: Index, rows: Array) -> Array:
-    def write(table: Array, entry: Any) -> tuple[Array, None]:
-        where, row = entry
-        start = *where, *[jnp.int32(0)] * row.ndim
-        row = jnp.expand_dims(row, range(len(where)))
-        old = jax.lax.dynamic_slice(table, start, row.shape, allow_negative_indices=False)
-        row = jnp.where(jnp.stack(where).min() < 0, old, row)
-        return jax.lax.dynamic_update_slice(table, row, start, allow_negative_indices=False), None
-
-    return jax.lax.scan(write, table, (index, rows))[0]
+    rows = replicate(rows, table)
+    if sharding := _out_sharding(table):
+        return jax.sharding.auto_axes(write, out_sharding=sharding)(table, index, rows)
+    return write(table, index, rows)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import checks
+from .indexing import shard_like
 from .numerics import wide
 from .staging import after
 
@@ -101,6 +102,8 @@ class Rule:
         """
         dtype = jnp.result_type(*(wide(x.dtype) for x in arrays.values()))
         hypers = {key: jnp.asarray(x).astype(dtype) for key, x in hypers.items()}
+        owner = next(arrays[key] for key in ("var", *self.slots, "params", "grad") if key in arrays)
+        arrays = {key: shard_like(x, owner) for key, x in arrays.items()}
         outputs = ["var" if "var" in arrays else "update", *reversed(self.slots)]
 
         def run(inputs: Mapping[str, Array], staged: bool) -> dict[str, Array]:

@@ -82,8 +82,8 @@ def apply_ftrl(
         l2: The strength of the L2 penalty; non-negative.
         lr_power: Usually -0.5, and 0 for a fixed rate; non-positive.
         use_locking: Does nothing.
-        multiply_linear_by_lr: Stores `linear` multiplied by `lr`, so that a change of rate affects
-            later gradients only, and does not rescale the weights.
+        multiply_linear_by_lr: Stores `linear` multiplied by `lr`, so that past gradients keep the
+            rate that they came at. `l1` and `l2` still go by the current rate.
 
     Examples:
         >>> zeros = [0.0, 0.0]

@@ -1,5 +1,6 @@
 """Cuts tables down to the distinct rows of a batch."""
 
+import textwrap
 from typing import Any, NamedTuple
 
 import jax
@@ -52,7 +53,7 @@ def select_rows(params: Tree, ids: Tree) -> Rows:
     """
     with_paths, structure = jax.tree.flatten_with_path(params)
     leaves = [leaf for _, leaf in with_paths]
-    features, ids_structure = jax.tree.flatten_with_path(ids, checks.is_literal)
+    features, ids_structure = jax.tree.flatten_with_path(ids, _is_one_feature)
     users: dict[int, list[int]] = {}
     for feature, (path, _) in enumerate(features):
         users.setdefault(_find_table([path for path, _ in with_paths], path), []).append(feature)
@@ -74,6 +75,12 @@ def select_rows(params: Tree, ids: Tree) -> Rows:
     )
 
 
+def _is_one_feature(ids: Any) -> bool:
+    """A nested list is an array, but a tuple of lists is several."""
+    several = isinstance(ids, tuple) and any(isinstance(item, list) for item in ids)
+    return checks.is_literal(ids) and not several
+
+
 def _find_table(paths: list[Any], ids_path: Any) -> int:
     """The position of the parameter that a path of the ids tree names."""
 
@@ -88,12 +95,9 @@ def _find_table(paths: list[Any], ids_path: Any) -> int:
             isinstance(key, GetAttrKey) for key in paths[found[0]][len(wanted) :]
         ):
             return found[0]
-    known = ", ".join(keystr(path) or "the root" for path in paths[:20]) + ", ..." * (
-        len(paths) > 20
-    )
-    raise ValueError(
-        checks.must(_OP, "ids" + keystr(ids_path), f"name a parameter ({known})", "no match")
-    )
+    known = textwrap.shorten(", ".join(keystr(path) or "the root" for path in paths), 400)
+    name = "ids" + keystr(ids_path)
+    raise ValueError(checks.must(_OP, name, f"name a parameter ({known})", "no match"))
 
 
 def _checked_ids(path: Any, value: Any, height: int) -> Any:

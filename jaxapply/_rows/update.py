@@ -50,9 +50,7 @@ def update_rows(
     if not isinstance(rows, Rows):
         raise TypeError(checks.must(_OP, "rows", "come from `select_rows`", type(rows).__name__))
     _check_gradients(grads, rows.params)
-    _, parts = checks.aligned(_OP, "params", params, {"rows.origins": rows.origins})
-    origins = dict(enumerate(part["rows.origins"] for _, leaf, part in parts if leaf is not None))
-    origins = {key: origin for key, origin in origins.items() if origin is not None}
+    origins = _origins(params, rows)
     leaves, structure = jax.tree.flatten(params)
 
     def with_tables(tables: Mapping[int, Any]) -> Tree:
@@ -60,9 +58,8 @@ def update_rows(
 
     tables = {key: leaves[key] for key in origins}
     owner = owners(lambda tables: tx.init(with_tables(tables)), tables, opt_state)
-    small = with_tables(
-        {key: x for key, x in enumerate(jax.tree.leaves(rows.params)) if key in tables}
-    )
+    selected = jax.tree.leaves(rows.params)
+    small = with_tables({key: selected[key] for key in tables})
 
     # Padding has a zero weight, a zero gradient and a fresh state, so it takes no step.
     state, state_structure = jax.tree.flatten(opt_state)
@@ -81,6 +78,19 @@ def update_rows(
     ]
     params = _map(_apply, updates, rows.origins, small, params)
     return params, jax.tree.unflatten(state_structure, state)
+
+
+def _origins(params: Tree, rows: Rows) -> dict[int, Array]:
+    """The origins of each table, keyed by its position among the leaves of `params`."""
+    _, parts = checks.aligned(_OP, "params", params, {"rows.origins": rows.origins})
+    origins = {}
+    for key, (path, leaf, part) in enumerate(x for x in parts if x[1] is not None):
+        if (origin := part["rows.origins"]) is not None:
+            if len(leaf) == len(origin):
+                wanted = "be the full table that `rows` was selected from"
+                raise ValueError(checks.must(_OP, "params" + path, wanted, f"{len(leaf)} rows"))
+            origins[key] = origin
+    return origins
 
 
 def _check_gradients(grads: Tree, small: Tree) -> None:
