@@ -1,0 +1,22 @@
+"""Looks at what the compiler makes of a function."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+HEIGHT = 2**20
+LITTLE = HEIGHT / 20
+"""Bytes of scratch that could not hold even one bit for each row."""
+
+
+def scratch(function, *arguments):
+    """Temporary bytes, with the first argument donated and reused for the result."""
+    jitted = jax.jit(function, donate_argnums=0, keep_unused=True)
+    return jitted.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+def table(dtype="float32"):
+    result = jax.ShapeDtypeStruct((HEIGHT, 3), dtype)
+    if dtype == "bfloat16" and scratch(lambda x: x.at[jnp.array([4, 1])].set(0), result) > LITTLE:
+        pytest.skip("This JAX widens a whole bfloat16 array to write any part of it.")
+    return result

@@ -1,0 +1,81 @@
+"""A run with the table and the batch split over every device. As a script, one process of two."""
+
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxapply as ja
+
+HEIGHT = 4096
+RANDOM = np.random.RandomState(0)
+PARAMS = {"table": np.float32(RANDOM.normal(size=(HEIGHT, 3))), "dense": np.ones(3, np.float32)}
+BATCHES = np.int32(RANDOM.zipf(1.3, (3, 16, 2)) * 977 % (HEIGHT + 1) - 1)
+TX = optax.chain(optax.clip_by_global_norm(5.0), ja.scale_by_add_sign(), ja.ftrl(0.1, l1=0.01))
+
+
+def split(mesh, tree):
+    """Everything with more than a few rows is split by rows."""
+
+    def place(x):
+        sharding = NamedSharding(mesh, P("rows") if x.ndim and len(x) > 3 else P())
+        return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
+
+    return jax.tree.map(place, tree)
+
+
+def step(state, ids):
+    def loss(params, ids):
+        sharding = jax.typeof(ids).sharding
+        explicit = {"out_sharding": sharding} if sharding.mesh.explicit_axes else {}
+        return jnp.sin(params["table"].at[ids].get(**explicit) @ params["dense"]).sum()
+
+    params, opt_state = state
+    rows = ja.select_rows(params, {"table": ids})
+    grads = jax.grad(loss)(rows.params, rows.ids["table"])
+    return ja.update_rows(TX, grads, opt_state, params, rows)
+
+
+def check(mesh, function, state, batches):
+    """`function(state, batch)` gives one device's result, keeps shardings and moves no table."""
+    jitted = jax.jit(function)
+    expected, actual = state, split(mesh, state)
+    shardings = [x.sharding for x in jax.tree.leaves(actual)]
+    for batch in batches:
+        expected, batch = jitted(expected, batch), split(mesh, batch)
+        with jax.set_mesh(mesh):
+            compiled = jitted.lower(actual, batch).compile()
+            actual = jitted(actual, batch)
+    assert re.search(rf"\[{HEIGHT // mesh.size}[],]", compiled.as_text())
+    assert not re.search(rf"\[{HEIGHT}[],]", compiled.as_text().partition("\n")[2])
+    for new, old, sharding in zip(
+        *map(jax.tree.leaves, (actual, expected)), shardings, strict=True
+    ):
+        assert new.sharding.is_equivalent_to(sharding, new.ndim)
+        for shard in new.addressable_shards:
+            np.testing.assert_allclose(shard.data, np.asarray(old)[shard.index], 1e-5, 1e-6)
+
+
+def check_rows(mesh):
+    check(mesh, step, (PARAMS, TX.init(PARAMS)), BATCHES)
+
+
+def make_mesh(kind):
+    return jax.make_mesh((jax.device_count(),), ("rows",), axis_types=(AxisType[kind],))
+
+
+if __name__ == "__main__":
+    address, process = sys.argv[1], int(sys.argv[2])
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(
+        address, 2, process, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    for kind in "Auto", "Explicit":
+        check_rows(make_mesh(kind))
+    print(f"checked on {jax.device_count()} devices in {jax.process_count()} processes")

@@ -1,0 +1,92 @@
+"""What the compiler makes of the ops: scratch memory, compilations and other platforms."""
+
+import cases
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimizers
+import pytest
+from compiled import HEIGHT, LITTLE, scratch, table
+
+import jaxapply as ja
+
+each = pytest.mark.parametrize
+
+
+def numbers(case):
+    return {name: x for name, x in case.settings.items() if not isinstance(x, bool)}
+
+
+@each("case", cases.DENSE + cases.STATE[:3], ids=str)
+def test_dense_op_needs_no_scratch(case):
+    def step(state, operands, traced):
+        return case.step(state, operands, **traced)
+
+    state, operands = (dict.fromkeys(x, table()) for x in (case.state(), case.operands()))
+    assert scratch(step, state, operands, numbers(case)) < LITTLE
+
+
+@each("case", cases.plain(cases.DENSE) + cases.STATE[1:2], ids=str)
+def test_op_on_refs_needs_no_scratch(case):
+    def step(refs, operands):
+        getattr(ja.raw_ops, case.name)(**refs, **operands, **case.settings)
+
+    refs = {name: ja.Ref(jnp.zeros((HEIGHT, 3))) for name in case.state_names}
+    arguments = case.raw_keywords(ja.raw_ops, refs), dict.fromkeys(case.operands(), table())
+    assert jax.jit(step).lower(*arguments).compile().memory_analysis().temp_size_in_bytes < LITTLE
+
+
+@each("dtype", ["float32", "bfloat16"])
+@each("case", cases.plain(cases.SPARSE) + cases.STATE[3:], ids=str)
+def test_indexed_op_needs_no_scratch_for_the_table(case, dtype):
+    state = dict.fromkeys(case.state_names, table(dtype))
+    assert scratch(case.step, state, case.operands(0, jnp.dtype(dtype))) < LITTLE
+
+
+@each("optimizer", optimizers.ALL, ids=str)
+def test_transform_needs_no_scratch(optimizer):
+    def step(state, grads):
+        return optimizers.step(tx, *state, grads)
+
+    tx = optimizer()
+    # Adadelta's step needs a slot's old value, so it is stored until `apply_updates` takes it.
+    stored = table().size * 4 if optimizer.name == "adadelta" else 0
+    assert scratch(step, (table(), jax.eval_shape(tx.init, table())), table()) < stored + LITTLE
+
+
+@each("case", cases.plain(cases.DENSE + cases.SPARSE), ids=str)
+def test_new_hyperparameters_do_not_trace_again(case):
+    state, operands = jax.tree.map(jnp.asarray, (case.state(), case.operands()))
+    case.step(state, operands)
+    with jax.no_tracing():
+        for convert in float, np.float32, round:
+            case.step(
+                state,
+                operands,
+                **{k: convert(2 * x + x / abs(x)) for k, x in numbers(case).items()},
+            )
+
+
+@each("platform", ["cpu", "cuda", "tpu"])
+def test_only_the_cpu_gets_its_staging_and_hashing(platform):
+    def lowered(name):
+        case = next(case for case in cases.ALL if str(case) == name)
+        export = jax.export.export(jax.jit(case.step), platforms=[platform])
+        return export(case.state(), case.operands()).mlir_module()
+
+    for name in "ApplyFtrl", "ApplyAdadelta":
+        text = lowered(name)
+        assert ("_depend" in text) == (platform == "cpu")
+        assert "optimization_barrier" not in text and "stablehlo.while" not in text
+    text = lowered("ScatterUpdate")
+    assert ("stablehlo.while" in text, "stablehlo.sort" in text) == (
+        platform == "cpu",
+        platform != "cpu",
+    )
+
+
+@each("case", cases.plain(cases.ALL), ids=str)
+def test_op_exports_for_accelerators(case):
+    export = jax.export.export(jax.jit(case.step), platforms=["cuda", "tpu"])
+    exported = export(case.state(), case.operands())
+    assert [x.shape for x in exported.out_avals] == [cases.SHAPE] * len(case.state_names)

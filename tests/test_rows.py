@@ -1,0 +1,204 @@
+"""`select_rows` and `update_rows`, against dense Optax on the rows that a batch touches."""
+
+from functools import partial
+
+import cases
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import optimizers
+import pytest
+from compiled import HEIGHT, LITTLE, scratch, table
+
+import jaxapply as ja
+
+each = pytest.mark.parametrize
+RANDOM = np.random.RandomState(0)
+SHAPES = {"wide": (50,), "embedding": (40, 2, 3), "dense": (40,)}
+PARAMS = {name: cases.draw(RANDOM, shape, np.float32) for name, shape in SHAPES.items()}
+IDS = {"wide": np.array([[7, 49], [7, -1]]), "embedding": (np.array([3, 0, 3]), np.array(39))}
+TOUCHED = {"wide": [7, 49], "embedding": [0, 3, 39], "dense": list(range(40))}
+
+STOCK = {
+    x: getattr(optax, x)(0.1) for x in ("sgd", "adam", "adamw", "adagrad", "lion", "adabelief")
+}
+WRAPPED = {
+    "clip": optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(1.0, 0.9)),
+    "clip after decay": optax.chain(
+        optax.add_decayed_weights(0.5), optax.clip_by_global_norm(0.1), optax.sgd(1.0)
+    ),
+    "clip after a slot": optax.chain(ja.rmsprop(1.0, momentum=0.9), optax.clip_by_global_norm(0.1)),
+    "partition": optax.partition(
+        {"wide": ja.ftrl(0.1, l1=0.1), "embedding": ja.adagrad(0.1), "dense": optax.adafactor(0.1)},
+        {name: name for name in SHAPES},
+    ),
+    "masked": optax.masked(optax.adam(0.1), lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree)),
+    "inject": optax.inject_hyperparams(optax.adamw)(optax.linear_schedule(0.1, 0.01, 3)),
+    "finite": optax.apply_if_finite(ja.adam(0.1), 3),
+}
+OURS = {str(optimizer): optimizer(0.1) for optimizer in optimizers.ALL}
+TRANSFORMS = {f"optax.{name}": tx for name, tx in STOCK.items()} | WRAPPED | OURS
+
+
+def loss(params, ids):
+    features = [params["embedding"][x].sum() for x in ids["embedding"]]
+    wide = (params["wide"][ids["wide"]] * (ids["wide"] >= 0)).sum()
+    return jnp.sin(wide + features[0] * features[1]) + jnp.cos(params["dense"]).sum()
+
+
+def step(tx, loss, params, state, ids):
+    rows = ja.select_rows(params, ids)
+    return ja.update_rows(tx, jax.grad(loss)(rows.params, rows.ids), state, params, rows)
+
+
+def touched(tree):
+    return {name: x[np.array(TOUCHED[name])] for name, x in tree.items()}
+
+
+@each("name", TRANSFORMS)
+def test_equals_a_dense_step_on_the_touched_rows_and_leaves_the_rest(name):
+    tx = TRANSFORMS[name]
+    params, state = PARAMS, tx.init(PARAMS)
+    small, small_state = touched(PARAMS), tx.init(touched(PARAMS))
+    renumbered = {"wide": np.array([[0, 1], [0, -1]]), "embedding": (np.array([1, 0, 1]), 2)}
+    on_rows = jax.jit(partial(step, tx, loss))
+    dense = jax.jit(lambda p, s: optimizers.step(tx, p, s, jax.grad(loss)(p, renumbered)))
+    for _ in range(3):
+        params, state = on_rows(params, state, IDS)
+        small, small_state = dense(small, small_state)
+    chex.assert_trees_all_close(touched(params), small, rtol=1e-4, atol=1e-6)
+
+    before = PARAMS, tx.init(PARAMS)
+    chex.assert_trees_all_equal_shapes_and_dtypes((params, state), before)
+    for new, old in zip(*map(jax.tree.leaves, ((params, state), before)), strict=True):
+        for table_name in "wide", "embedding":
+            if new.shape == SHAPES[table_name]:
+                new, old = (np.delete(x, TOUCHED[table_name], 0) for x in (new, old))
+                assert new.tobytes() == old.tobytes()
+
+
+def total(small, ids):
+    return small[ids].sum()
+
+
+@each("name", [str(x) for x in optimizers.DEFAULTS] + ["optax.adabelief", "clip after decay"])
+def test_padding_makes_no_nan_and_writes_nothing(name):
+    tx, params = TRANSFORMS[name], jnp.ones(9)
+    with jax.debug_nans():  # Eagerly, so that the padding's own values are checked.
+        new, _ = step(tx, total, params, tx.init(params), [-1, -5, 2, 2])
+    np.testing.assert_array_equal(np.flatnonzero(new != 1), [2])
+
+
+@each("jit", [False, True])
+@each(
+    "ids",
+    [
+        np.zeros((0, 2), np.int32),
+        np.int8([[127, 0], [127, -128]]),
+        np.uint8([255, 255, 3]),
+        np.uint32([299]),
+        np.int64(5),
+        np.arange(1000) % 170,
+        np.arange(299),
+        np.full(64, 7),
+    ],
+    ids=lambda x: f"{x.dtype}{x.shape}",
+)
+def test_ids_of_any_shape_and_type(ids, jit):
+    tx, params = optax.sgd(-1.0), jnp.zeros(300)
+    count = partial(step, tx, total)
+    new, _ = (jax.jit(count) if jit else count)(params, tx.init(params), ids)
+    np.testing.assert_array_equal(new, np.bincount(np.ravel(ids[ids >= 0]), minlength=300))
+
+
+def test_traced_ids_past_the_end_are_counted_padding():
+    with jax.enable_x64():
+        rows = jax.jit(ja.select_rows)(jnp.arange(1.0, 10), np.array([9, 2**32 + 1, -1, 8]))
+        np.testing.assert_array_equal(rows.params[rows.ids], [0, 0, 0, 9])
+    assert rows.out_of_range == 2
+
+
+def test_ids_mirror_any_tree():
+    params = [{"a": jnp.arange(9.0), "b": jnp.ones(9)}, (jnp.ones(9), 2 * jnp.arange(9.0))]
+    rows = ja.select_rows(params, [{"a": [4], "b": None}, (None, ([1], [2, 3]))])
+    assert rows.params[0]["a"][rows.ids[0]["a"]] == 4
+    np.testing.assert_array_equal(rows.params[1][1][rows.ids[1][1][1]], [4, 6])
+    assert rows.params[0]["b"] is params[0]["b"]
+
+
+def test_a_rejected_step_changes_no_row():
+    tx = TRANSFORMS["finite"]
+    params, state = step(tx, lambda *x: loss(*x) * jnp.inf, PARAMS, tx.init(PARAMS), IDS)
+    chex.assert_trees_all_equal((params, state.inner_state), (PARAMS, tx.init(PARAMS).inner_state))
+
+
+def test_none_gradient_leaves_a_table_alone():
+    tx, rows = ja.ftrl(0.1), ja.select_rows(PARAMS, IDS)
+    grads = jax.grad(loss)(rows.params, rows.ids) | {"wide": None}
+    params, _ = ja.update_rows(tx, grads, tx.init(PARAMS), PARAMS, rows)
+    np.testing.assert_array_equal(params["wide"], PARAMS["wide"])
+    assert (params["embedding"][3] != PARAMS["embedding"][3]).all()
+
+
+def test_dense_and_row_steps_share_a_state():
+    tx, ids = ja.adagrad(0.1), np.array([1, 1, 5])
+    dense = mixed = jnp.ones(9), tx.init(jnp.ones(9))
+    for turn in range(4):
+        grads = jax.grad(total)(dense[0], ids)
+        dense = optimizers.step(tx, *dense, grads)
+        mixed = step(tx, total, *mixed, ids) if turn % 2 else optimizers.step(tx, *mixed, grads)
+    chex.assert_trees_all_close(mixed, dense)
+
+
+@each("dtype", ["float32", "bfloat16"])
+@each("name", ["ftrl", "adadelta", "optax.adamw", "clip", "finite"])
+def test_no_scratch_grows_with_the_table(name, dtype):
+    tx, params = TRANSFORMS[name], table(dtype)
+    state, ids = jax.eval_shape(tx.init, params), np.arange(0, HEIGHT, HEIGHT // 64)
+    assert scratch(lambda both, ids: step(tx, total, *both, ids), (params, state), ids) < LITTLE
+
+
+@each(
+    "tx, reason",
+    [
+        (optax.MultiSteps(optax.adam(0.1), 2), "rows would be lost"),
+        (optax.chain(optax.apply_every(2), optax.sgd(0.1)), "rows would be lost"),
+        (optax.adafactor(0.1), "mixes the rows"),
+        (optax.sm3(0.1), "factored or matrix state"),
+        (optax.lbfgs(0.1), "factored or matrix state"),
+    ],
+)
+def test_what_cannot_be_right_on_rows_is_refused(tx, reason):
+    with pytest.raises(ValueError, match=f"update_rows: `opt_state.*{reason}"):
+        step(tx, loss, PARAMS, tx.init(PARAMS), IDS)
+
+
+@each(
+    "ids, error, message",
+    [
+        ({"wid": [1]}, ValueError, r"`ids\['wid'\]` must name a parameter \(.*\['wide'\]"),
+        ({"wide": [1.0]}, TypeError, r"`ids\['wide'\]` must have an integer dtype"),
+        ({"wide": ([1], [50])}, ValueError, r"`ids\['wide'\]\[1\]` must be in \[0, 50\), got 50"),
+        ({"wide": np.array([2**32 + 1])}, ValueError, "got 4294967297"),
+    ],
+)
+def test_wrong_ids(ids, error, message):
+    with pytest.raises(error, match=message):
+        ja.select_rows(PARAMS, ids)
+
+
+@each("size", [1, 48, 49, 50, 51])
+def test_full_size_gradient_is_refused_whatever_the_batch(size):
+    tx, rows = optax.sgd(0.1), ja.select_rows(PARAMS, {"wide": np.zeros(size, int)})
+    with pytest.raises(ValueError, match=r"`grads\['wide'\]` must be the gradient with respect to"):
+        ja.update_rows(tx, PARAMS, tx.init(PARAMS), PARAMS, rows)
+
+
+def test_small_state_or_parameters_are_refused():
+    tx, rows = optax.adam(0.1), ja.select_rows(PARAMS, IDS)
+    with pytest.raises(ValueError, match=r"`opt_state.*must come from `tx\.init\(params\)`"):
+        ja.update_rows(tx, rows.params, tx.init(rows.params), PARAMS, rows)
+    with pytest.raises(ValueError, match=r"`params\['embedding'\]` must be the full table"):
+        ja.update_rows(optax.sgd(1), rows.params, optax.sgd(1).init(PARAMS), rows.params, rows)

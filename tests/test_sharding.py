@@ -1,0 +1,81 @@
+"""Tables split by rows over a mesh, in one process and in two."""
+
+import socket
+import subprocess
+import sys
+
+import cases
+import jax
+import numpy as np
+import optimizers
+import pytest
+import sharded
+
+import jaxapply as ja
+
+each = pytest.mark.parametrize
+SHAPE = sharded.HEIGHT, 3
+SOME = ["ApplyFtrl", "ApplyAdam", "SparseApplyFtrl", "AssignVariableOp", "ScatterUpdate"]
+SOME += ["ScatterAdd", "ScatterMul", "ScatterMin", "ScatterNdUpdate", "ScatterNdAdd"]
+CASES = [case for case in cases.ALL if str(case) in SOME]
+
+
+@pytest.fixture(params=["Auto", "Explicit"])
+def mesh(request):
+    if jax.device_count() < 2:
+        pytest.skip("needs several devices")
+    return sharded.make_mesh(request.param)
+
+
+def test_rows(mesh):
+    sharded.check_rows(mesh)
+
+
+@each("case", CASES, ids=str)
+def test_op(mesh, case):
+    batches = [case.operands(step, shape=SHAPE) for step in range(2)]
+    sharded.check(mesh, case.step, case.state(shape=SHAPE), batches)
+
+
+def test_summed_duplicates(mesh):
+    case = cases.SPARSE[0]
+    arguments = case.state(shape=SHAPE), [case.operands(shape=SHAPE)]
+    sharded.check(mesh, lambda *x: case.step(*x, duplicates="sum"), *arguments)
+
+
+@each("tx", [ja.adadelta(), ja.ftrl(0.1), ja.adam(amsgrad=True)], ids=["adadelta", "ftrl", "adam"])
+def test_transform(mesh, tx):
+    table = sharded.PARAMS["table"]
+    sharded.check(mesh, lambda x, g: optimizers.step(tx, *x, g), (table, tx.init(table)), [table])
+    table = sharded.split(mesh, table)
+    assert all(
+        x.sharding.is_equivalent_to(table.sharding, 2) for x in jax.tree.leaves(tx.init(table)[1:])
+    )
+
+
+@each("case", CASES, ids=str)
+def test_ref(mesh, case):
+    state, operands = case.state(shape=SHAPE), case.operands(shape=SHAPE)
+    placed, expected = sharded.split(mesh, state), case.step(state, operands)
+    with jax.set_mesh(mesh):
+        refs = {name: ja.Ref(x) for name, x in placed.items()}
+        getattr(ja.raw_ops, case.name)(
+            **case.raw_keywords(ja.raw_ops, refs), **operands, **case.settings
+        )
+        for name, ref in refs.items():
+            assert ref.read_value().sharding.is_equivalent_to(placed[name].sharding, 2)
+            np.testing.assert_allclose(ref, expected[name], 1e-5, 1e-6)
+
+
+def test_two_processes():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, sharded.__file__, address]
+    processes = [subprocess.Popen([*command, i], stdout=subprocess.PIPE, text=True) for i in "01"]
+    try:
+        outputs = [process.communicate(timeout=180)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+    assert all("checked on 4 devices in 2 processes" in output for output in outputs)

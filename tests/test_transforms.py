@@ -1,0 +1,183 @@
+"""The contracts that every transform meets."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from optimizers import ALL, DEFAULTS, GRADIENTS, START, step, train
+from recorded import recorded
+
+import jaxapply as ja
+
+each = pytest.mark.parametrize
+every = each("optimizer", DEFAULTS, ids=str)
+every_variant = each("optimizer", ALL, ids=str)
+FEW = GRADIENTS[:4]
+
+
+def close(actual, expected, rtol=1e-5):
+    chex.assert_trees_all_close(actual, expected, rtol=rtol, atol=1e-12)
+
+
+def trained(tx, gradients=FEW):
+    return train(tx, START, gradients)[0]
+
+
+@every_variant
+def test_follows_tensorflow_for_100_steps(optimizer):
+    expected = recorded(str(optimizer))
+    error = np.abs(trained(optimizer(), GRADIENTS) - expected).max(0)
+    # Each size of gradient is held to the distance that its own weights moved.
+    assert (error <= 2e-5 * np.abs(expected - START).max(0)).all()
+
+
+@every
+def test_chain(optimizer):
+    tx = optax.chain(optax.clip(0.01), optimizer())
+    close(trained(tx), trained(optimizer(), FEW.clip(-0.01, 0.01)))
+
+
+@every
+def test_schedule_sees_finished_steps_from_zero(optimizer):
+    rates = [0.01, 0.03, 0.02, 0.005]
+    params, state = START, optimizer().init(START)
+    for rate, grads in zip(rates, FEW, strict=True):
+        params, state = step(optimizer(rate), params, state, grads)
+    close(trained(optimizer(lambda count: jnp.array(rates)[count])), params)
+
+
+@every_variant
+def test_warm_up_from_zero_is_finite(optimizer):
+    chex.assert_tree_all_finite(train(optimizer(optax.linear_schedule(0, 0.1, 2)), START, FEW))
+
+
+@each("multiply", [False, True])
+def test_ftrl_rests_at_rate_zero(multiply):
+    tx = ja.ftrl(0.0, l1=0.1, multiply_linear_by_lr=multiply)
+    params, state = step(tx, START, tx.init(START), FEW[0])
+    chex.assert_trees_all_equal((params, state[1:]), (START, tx.init(START)[1:]))
+
+
+@every_variant
+def test_inject_hyperparams_without_static_args(optimizer):
+    tx = optax.inject_hyperparams(optimizer.factory)(0.5, **optimizer.ours)
+    params, state = START, tx.init(START)
+    state.hyperparams["learning_rate"] = jnp.float32(0.01)
+    params, _ = jax.jit(step, static_argnums=0)(tx, params, state, FEW[0])
+    close(params, trained(optimizer(), FEW[:1]))
+
+
+@every
+def test_masked_and_partition(optimizer):
+    params, gradients = {"a": START, "b": START}, {"a": FEW, "b": FEW}
+    masked = optax.masked(optimizer(), {"a": True, "b": False})
+    split = optax.partition({"x": optimizer(), "y": optax.identity()}, {"a": "x", "b": "y"})
+    for tx in masked, split:
+        close(train(tx, params, gradients)[0], {"a": trained(optimizer()), "b": START + FEW.sum(0)})
+
+
+@every
+def test_multi_steps(optimizer):
+    tx = optax.MultiSteps(optimizer(), 2)
+    close(trained(tx, FEW.repeat(2, axis=0)), trained(optimizer()))
+
+
+@every
+def test_vmap_over_learning_rates(optimizer):
+    swept = jax.vmap(lambda rate: trained(optimizer(rate)))(jnp.array([0.5, 0.01]))
+    close(swept[1], trained(optimizer()))
+
+
+@every_variant
+def test_derivatives_match_finite_differences(optimizer):
+    @jax.jit
+    def final(point):
+        rate, params, gradients = point
+        return train(optimizer(rate), params, gradients)[0].sum()
+
+    with jax.enable_x64():
+        point = jnp.array(0.1), *(jnp.float64(x[..., -1]) for x in (GRADIENTS[5], FEW))
+        for i, slope in enumerate(jax.jit(jax.grad(final))(point)):
+            direction = jnp.cos(jnp.arange(slope.size)).reshape(slope.shape)
+            ahead, behind = (
+                final((*point[:i], point[i] + h * direction, *point[i + 1 :]))
+                for h in (1e-6, -1e-6)
+            )
+            numeric = (ahead - behind) / 2e-6
+            np.testing.assert_allclose((slope * direction).sum(), numeric, rtol=1e-5, atol=1e-8)
+
+
+@every_variant
+def test_derivatives_are_finite_at_zero_gradient(optimizer):
+    def final(rate, params, gradients):
+        return train(optimizer(rate), params, gradients)[0].sum()
+
+    chex.assert_tree_all_finite(jax.jit(jax.grad(final, (0, 1, 2)))(0.1, START, 0 * FEW))
+
+
+@every
+def test_none_gradient_leaves_its_slots_alone(optimizer):
+    tx, params = optimizer(), {"a": START, "b": START}
+    updates, state = tx.update({"a": None, "b": FEW[0]}, tx.init(params), params)
+    assert updates["a"] is None
+    close(START + updates["b"], trained(tx, FEW[:1]))
+    for new, old in zip(state[1:], tx.init(params)[1:], strict=True):
+        chex.assert_trees_all_equal(new and new["a"], old and old["a"])
+
+
+@every
+def test_none_parameter_is_passed_over(optimizer):
+    params, _ = train(optimizer(), {"a": None, "b": START}, {"a": None, "b": FEW})
+    close(params, {"a": None, "b": trained(optimizer())})
+
+
+@every
+def test_donated_steps_keep_dtypes_and_trace_once(optimizer):
+    tx = optimizer(optax.linear_schedule(jnp.float32(0.1), 0.01, 10))
+    params = {x: jnp.ones(3, x) for x in ("bfloat16", "float16", "float32")}
+    state, grads = tx.init(params), jax.tree.map(jnp.ones_like, params)
+    before = jax.eval_shape(lambda: (params, state))
+    chex.clear_trace_counter()
+    traced = chex.assert_max_traces(lambda *arguments: step(tx, *arguments), 1)
+    donating = jax.jit(traced, donate_argnums=(0, 1))
+    for _ in range(3):
+        params, state = donating(params, state, grads)
+    chex.assert_trees_all_equal_shapes_and_dtypes((params, state), before)
+    assert state.count == 3
+
+
+@each("optimizer", [x for x in DEFAULTS if "gradient_descent" not in x.name], ids=str)
+def test_state_dtype_keeps_slots_in_full_precision(optimizer):
+    params, gradients = jnp.zeros((4, 4), jnp.bfloat16), FEW[:1].astype(jnp.bfloat16)
+    half, state = train(optimizer(state_dtype=jnp.float32), params, gradients)
+    _, expected = train(optimizer(), jnp.float32(params), jnp.float32(gradients))
+    assert half.dtype == jnp.bfloat16
+    chex.assert_trees_all_equal_dtypes(state, expected)
+    close(state, expected)
+
+
+def test_small_half_precision_step_is_not_lost():
+    tx, one = ja.add_sign(1e-3), jnp.ones((), jnp.bfloat16)
+    assert tx.update(one, tx.init(one))[0] == jnp.bfloat16(-2e-3)
+
+
+@every
+def test_exports_for_every_platform(optimizer):
+    tx = optimizer()
+    function = jax.jit(lambda params, grads: step(tx, params, tx.init(params), grads)[0])
+    exported = jax.export.export(function, platforms=["cpu", "cuda", "tpu"])(START, FEW[0])
+    close(exported.call(START, FEW[0]), trained(tx, FEW[:1]))
+
+
+@each("name", ["add_sign", "power_sign"])
+def test_scale_by_form_is_the_optimizer_without_its_rate(name):
+    options = {"beta": 0.5, "sign_decay": ja.linear_sign_decay(3)}
+    tx = optax.chain(getattr(ja, f"scale_by_{name}")(**options), optax.scale_by_learning_rate(0.1))
+    close(trained(tx), trained(getattr(ja, name)(0.1, **options)))
+
+
+def test_complex_parameters():
+    params, _ = train(ja.adagrad(1.0, 3.0), jnp.complex64(0), jnp.complex64([2j]) * 2**-0.5)
+    np.testing.assert_allclose(params, -(2**0.5) * 1j, rtol=1e-6)  # accum = 3 + g * g = 1
