@@ -39,7 +39,7 @@ TRAINING = {
     "AdagradV2": ({"lr": 0.1, "epsilon": 0.01}, [{"update_slots": False}], True),
     "ProximalAdagrad": ({"lr": 0.3, **PENALTIES}, [{"l1": 0.0}], False),
     "AdagradDA": ({"lr": 0.3, **PENALTIES, "global_step": 3}, [{"l1": 0.0}], False),
-    "Adadelta": ({"lr": 0.5, "rho": 0.8, "epsilon": 0.01}, [], True),
+    "Adadelta": ({"lr": 0.5, "rho": 0.8, "epsilon": 0.01}, [{"rho": 0.0}], True),
     "RMSProp": (RMS, [], True),
     "CenteredRMSProp": (RMS, [], True),
     "Ftrl": (FTRL, FTRL_VARIANTS, False),

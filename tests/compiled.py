@@ -10,9 +10,9 @@ LITTLE = HEIGHT / 20
 
 
 def scratch(function, *arguments):
-    """Temporary bytes, with the first argument donated and reused for the result."""
-    jitted = jax.jit(function, donate_argnums=0, keep_unused=True)
-    return jitted.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+    """The bytes that a call allocates, for scratch or results, with its first argument donated."""
+    memory = jax.jit(function, donate_argnums=0).lower(*arguments).compile().memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
 def table(dtype="float32"):

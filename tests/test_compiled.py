@@ -49,9 +49,7 @@ def test_transform_needs_no_scratch(optimizer):
         return optimizers.step(tx, *state, grads)
 
     tx = optimizer()
-    # Adadelta's step needs a slot's old value, so it is stored until `apply_updates` takes it.
-    stored = table().size * 4 if optimizer.name == "adadelta" else 0
-    assert scratch(step, (table(), jax.eval_shape(tx.init, table())), table()) < stored + LITTLE
+    assert scratch(step, (table(), jax.eval_shape(tx.init, table())), table()) < LITTLE
 
 
 @each("case", cases.plain(cases.DENSE + cases.SPARSE), ids=str)

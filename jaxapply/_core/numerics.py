@@ -23,6 +23,11 @@ def ema(average: Array, sample: Array, decay: Array) -> Array:
     return average * decay + sample * (1 - decay)
 
 
+def divide(x: Array, y: Array) -> Array:
+    """`x / y`, except that 0 / 0 is 0."""
+    return x / jnp.where((x == 0) & (y == 0), 1, y)
+
+
 def running_max(slot: Array, sample: Array) -> Array:
     """Keeps the slot where the sample is NaN, as TensorFlow does."""
     return jnp.where(sample > slot, sample, slot)

@@ -6,7 +6,7 @@ import optax
 from jax import Array
 
 from .._core.dense import dense
-from .._core.numerics import ema, sqrt
+from .._core.numerics import divide, ema, sqrt
 from .._core.rule import Step, rule
 from .._core.sparse import sparse
 from .._core.transform import transform
@@ -15,12 +15,15 @@ from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Val
 
 @rule("accum", "accum_update", kinds="fc", staged=True)
 def _adadelta(s: Step, lr: Array, rho: Array, epsilon: Array) -> None:
-    def delta() -> Array:  # Computing it twice is faster than storing it.
-        return sqrt(s.accum_update + epsilon) / sqrt(s.accum + epsilon) * s.grad
+    def share() -> Array:  # Computing it twice is faster than storing it.
+        return s.grad**2 / (s.accum + epsilon)
 
     s.accum = ema(s.accum, s.grad**2, rho)
-    s.descend(delta() * lr)
-    s.accum_update = ema(s.accum_update, delta() ** 2, rho)
+    s.accum_update = ema(s.accum_update, (s.accum_update + epsilon) * share(), rho)
+    # The step needs the old `accum_update + epsilon`. Solving the line above for it spares a copy
+    # of the slot, and loses no digits, since every term is positive.
+    old = divide(s.accum_update + rho * epsilon, rho + (1 - rho) * share())
+    s.descend(sqrt(old) / sqrt(s.accum + epsilon) * s.grad * lr)
 
 
 def apply_adadelta(

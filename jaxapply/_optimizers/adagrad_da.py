@@ -10,6 +10,7 @@ from .._core.dense import dense
 from .._core.numerics import shrink, sqrt
 from .._core.rule import Step, rule
 from .._core.sparse import sparse
+from .._core.staging import after
 from .._core.transform import transform
 from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
 
@@ -19,7 +20,8 @@ def _adagrad_da(s: Step, lr: Array, l1: Array, l2: Array, global_step: Array) ->
     s.gradient_accumulator += s.grad
     s.gradient_squared_accumulator += s.grad**2
     divisor = l2 * global_step * lr + sqrt(s.gradient_squared_accumulator)
-    s.var = lr * shrink(-s.gradient_accumulator, global_step * l1) / divisor
+    new = lr * shrink(-s.gradient_accumulator, global_step * l1) / divisor
+    s.var = after(new, s.var)  # `jit` would drop an unused `var`, and its donated memory with it.
 
 
 def apply_adagrad_da(

@@ -8,7 +8,7 @@ from jax import Array
 
 from .._core.checks import NON_NEGATIVE, NON_POSITIVE, POSITIVE
 from .._core.dense import dense
-from .._core.numerics import power, shrink
+from .._core.numerics import divide, power, shrink
 from .._core.rule import Limits, Step, rule
 from .._core.sparse import sparse
 from .._core.transform import transform
@@ -39,9 +39,8 @@ def _ftrl(
     growth = power(s.accum + s.grad**2, -lr_power) - power(s.accum, -lr_power)
     s.linear += grad * scale - growth * per_rate * s.var
     s.accum += s.grad**2
-    pull = shrink(-s.linear, l1 * scale)
     quadratic = (power(s.accum, -lr_power) + beta) * per_rate + 2 * l2 * scale
-    s.var = pull / jnp.where((pull == 0) & (quadratic == 0), 1, quadratic)
+    s.var = divide(shrink(-s.linear, l1 * scale), quadratic)
 
 
 @rule(*_ftrl.slots, reads_var=True, staged=True)
