@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from ._core import checks
-from ._core.indexing import narrow, put, replicate
+from ._core.indexing import narrow, put, replicate, take
 from ._core.launch import caller, launch
-from ._core.repeats import last_occurrence
-from ._core.sparse import step_rows
+from ._core.repeats import leaders
+from ._core.sparse import in_sequence
 from ._core.types import Value
 
 # How each op combines a stored value with a new one. On bools, add is OR and sub is XOR.
@@ -69,13 +69,18 @@ def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Arr
     shape = len(ids), *table.shape[depth:]
     updates = updates.reshape(shape) if updates.ndim else jnp.broadcast_to(updates, shape)
     if how == "update":  # A back end may write duplicates in any order, so make them agree.
-        return put(table, index, updates[last_occurrence(index)])
+        leader = leaders(index)
+        last = jnp.zeros_like(leader).at[leader].max(jnp.arange(len(leader), dtype=leader.dtype))
+        return put(table, index, updates[last[leader]])
     if how in _NATIVE_SCATTERS and table.dtype not in (bool, jnp.bfloat16):
         if how in ("min", "max") and checks.kind(table.dtype) == "f":
             updates = jnp.where(jnp.isnan(updates), jnp.inf if how == "min" else -jnp.inf, updates)
         return put(table, index, updates, _NATIVE_SCATTERS[how])
     # JAX's own scatter would touch the whole table, or not be differentiable, or not exist.
-    return step_rows(lambda rows, new: [_COMBINE[how](rows[0], new)], [table], index, updates)[0]
+    (rows,) = in_sequence(
+        lambda old, new: [_COMBINE[how](*old, new)], [take(table, index)], updates, leaders(index)
+    )
+    return put(table, index, rows)
 
 
 def assign(

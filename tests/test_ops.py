@@ -115,6 +115,20 @@ def test_ftrl_is_zero_where_nothing_has_accumulated():
     assert ja.sparse_apply_ftrl([1.0], [0.0], [0.0], [0.0], [0], 0.1, 0.0, 0.0, -0.5)[0] == 0
 
 
+@each(
+    "case", [x for x in cases.plain(cases.SPARSE) if "Ftrl" in x.name or "delta" in x.name], ids=str
+)
+def test_sparse_derivatives_match_finite_differences(case):
+    @jax.jit
+    def final(settings):
+        return case.step(case.state(float), case.operands(0, float), **settings)["var"].sum()
+
+    with jax.enable_x64():
+        for name, slope in jax.jit(jax.grad(final))(case.settings).items():
+            ends = [final(case.settings | {name: case.settings[name] + h}) for h in (1e-6, -1e-6)]
+            np.testing.assert_allclose(slope, (ends[0] - ends[1]) / 2e-6, rtol=1e-6)
+
+
 def test_tiny_signs_still_agree():
     var, _ = ja.apply_add_sign(0.0, 1e-30, 1.0, 1.0, 1.0, 0.5, 1e-30)
     np.testing.assert_allclose(var, -2e-30, rtol=1e-6)

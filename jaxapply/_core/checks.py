@@ -38,7 +38,12 @@ def must(op: str, name: str, requirement: str, received: Any) -> str:
 @cache
 def kind(dtype: np.dtype) -> str:
     """The key of `_KINDS` for a dtype, or "?". NumPy's own `kind` does not know bfloat16."""
-    parents: dict[str, Any] = {"b": jnp.bool_, "i": jnp.integer, "f": jnp.floating, "c": jnp.complexfloating}
+    parents: dict[str, Any] = {
+        "b": jnp.bool_,
+        "i": jnp.integer,
+        "f": jnp.floating,
+        "c": jnp.complexfloating,
+    }
     return next((key for key, parent in parents.items() if jnp.issubdtype(dtype, parent)), "?")
 
 

@@ -10,8 +10,8 @@ from .indexing import Index
 _GOLDEN, _MIXER = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
 
 
-def last_occurrence(index: Index) -> Array:
-    """For each entry of a non-empty `index`, the position of the last entry equal to it."""
+def leaders(index: Index) -> Array:
+    """For each entry of a non-empty `index`, the position of the one that leads all its equals."""
     return jax.lax.platform_dependent(index, cpu=by_hashing, default=by_sorting)
 
 
@@ -28,8 +28,8 @@ def by_sorting(index: Index) -> Array:
 def by_hashing(index: Index) -> Array:
     """For the CPU, where XLA's sort is several times slower than this.
 
-    Each round, open entries bid their position for a bucket. Those equal to the bucket's winner are
-    settled; the rest try again with another hash. Every bucket settles someone, so the loop ends.
+    Each round, open entries write their position to a bucket. Those equal to the entry that stays
+    there are settled; the rest try another hash. Every bucket settles someone, so the loop ends.
     """
     size = len(index[0])
     bits = size.bit_length() + 1
@@ -39,19 +39,19 @@ def by_hashing(index: Index) -> Array:
         return x.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     def settle(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        last, multiplier = carry
-        code = jnp.zeros_like(last, jnp.uint32)
+        leader, multiplier = carry
+        code = jnp.zeros_like(leader, jnp.uint32)
         for column in index:
             code = (code + column.astype(jnp.uint32)) * multiplier
             code = (code ^ (code >> 15)) * _MIXER  # Without this, strided ids pile up.
-        # Settled entries all bid for one spare bucket, which stays in cache.
-        bucket = jnp.where(last < 0, (code >> (32 - bits)).astype(jnp.int32), 1 << bits)
+        # Settled entries all write to one spare bucket, which stays in cache.
+        bucket = jnp.where(leader < 0, (code >> (32 - bits)).astype(jnp.int32), 1 << bits)
         winners = jnp.zeros((1 << bits) + 1, jnp.int32).at[bucket]
-        winner = read(winners.max(positions, wrap_negative_indices=False), bucket)
-        settled = last < 0
+        winner = read(winners.set(positions, wrap_negative_indices=False), bucket)
+        settled = leader < 0
         for column in index:
             settled &= read(column, winner) == column
-        return jnp.where(settled, winner, last), multiplier * _GOLDEN
+        return jnp.where(settled, winner, leader), multiplier * _GOLDEN
 
     start = jnp.full_like(index[0], -1), jnp.asarray(_GOLDEN)
     return jax.lax.while_loop(lambda carry: (carry[0] < 0).any(), settle, start)[0]

@@ -11,7 +11,7 @@ from jax import Array
 from . import checks
 from .indexing import shard_like
 from .numerics import wide
-from .staging import after
+from .staging import after, specialise
 
 Flags = tuple[tuple[str, bool], ...]
 Limits = Mapping[str, checks.Limit]
@@ -64,6 +64,7 @@ class Rule:
     reads_var: bool
     staged: bool
     limits: Callable[..., Limits]
+    usual: Mapping[str, float]
 
     def settings(
         self, op: str, given: Mapping[str, Any], allow_complex: bool
@@ -106,7 +107,7 @@ class Rule:
         arrays = {key: shard_like(x, owner) for key, x in arrays.items()}
         outputs = ["var" if "var" in arrays else "update", *reversed(self.slots)]
 
-        def run(inputs: Mapping[str, Array], staged: bool) -> dict[str, Array]:
+        def run(inputs: Mapping[str, Array], hypers: Any, staged: bool) -> dict[str, Array]:
             values = {key: x.astype(dtype) for key, x in inputs.items()}
             if "params" in values:
                 values["var"] = values["params"]
@@ -117,16 +118,18 @@ class Rule:
                 key: values[key].astype(arrays.get(key, arrays["grad"]).dtype) for key in outputs
             }
 
-        if not in_place or all(arrays[slot].dtype == dtype for slot in self.slots):
-            return run(arrays, in_place and self.staged)
-        # A rounded slot is no use to the next loop, so each output starts again from the old
-        # values. A slot feeds those listed after it, so the last is overwritten first.
-        new: dict[str, Array] = {}
-        inputs = arrays
-        for key in outputs:
-            new[key] = run(inputs, False)[key]
-            inputs = {name: after(x, new[key]) for name, x in arrays.items()}
-        return new
+        def run_for_each_output(hypers: Any) -> dict[str, Array]:
+            # A rounded slot is no use to the next loop, so each output starts again from the old
+            # values. A slot feeds those listed after it, so the last is overwritten first.
+            new, inputs = {}, arrays
+            for key in outputs:
+                new[key] = run(inputs, hypers, False)[key]
+                inputs = {name: after(x, new[key]) for name, x in arrays.items()}
+            return new
+
+        if in_place and any(arrays[slot].dtype != dtype for slot in self.slots):
+            return specialise(run_for_each_output, hypers, self.usual)
+        return run(arrays, hypers, in_place and self.staged)
 
 
 def rule(
@@ -135,6 +138,7 @@ def rule(
     reads_var: bool = False,
     staged: bool = False,
     limits: Callable[..., Limits] = lambda **flags: {},
+    usual: Mapping[str, float] = {},
 ) -> Callable[[Callable[..., None]], Rule]:
     """Declares a rule. Its keyword-only parameters are static flags; the others are traced.
 
@@ -145,10 +149,11 @@ def rule(
         staged: The rule reads a slot's old value after its first assignment, or needs the same
             intermediate twice, so its assignments must be kept apart and in order.
         limits: Given the flags, the ranges that the op enforces.
+        usual: Values of hyperparameters at which the rule is much cheaper.
     """
 
     def declare(apply: Callable[..., None]) -> Rule:
         flags = frozenset(inspect.getfullargspec(apply).kwonlyargs)
-        return Rule(apply, slots, flags, kinds, reads_var, staged, limits)
+        return Rule(apply, slots, flags, kinds, reads_var, staged, limits, usual)
 
     return declare

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from . import checks
-from .indexing import Index, narrow, put, replicate, take
+from .indexing import narrow, put, replicate, take
 from .launch import caller, launch
 from .numerics import wide
-from .repeats import last_occurrence
+from .repeats import leaders
 from .rule import Flags, Rule
+from .staging import specialise
 from .types import Duplicates
 
 RowStep = Callable[[Sequence[Array], Array], Sequence[Array]]
@@ -32,7 +33,7 @@ def sparse(op: str, rule: Rule, arguments: Mapping[str, Any]) -> Any:
     ids = checks.indices(op, "indices", ids, var.shape[0])
     grad = checks.operand(op, "grad", given.pop("grad"), var.dtype, ids.shape + var.shape[1:])
     duplicates = given.pop("duplicates")
-    checks.choice(op, "duplicates", duplicates, get_args(Duplicates))
+    checks.choice(op, "duplicates", duplicates, tuple(_DUPLICATES))
     flags, hypers = rule.settings(op, given, checks.kind(var.dtype) == "c")
     new = launch(_kernel, (rule, flags, duplicates), (var, *slots), ids, grad, hypers)
     return new if slots else new[0]
@@ -50,43 +51,36 @@ def _kernel(
     if not (ids.size and tables[0].size):
         return tables
     index = (narrow(replicate(ids, tables[0]), len(tables[0])),)
-    step = partial(rule.step, flags, hypers)
-    return step_rows(step, tables, index, replicate(grad, tables[0]), duplicates)
-
-
-def step_rows(
-    step: RowStep,
-    tables: Sequence[Array],
-    index: Index,
-    operands: Array,
-    duplicates: Duplicates = "sequential",
-) -> tuple[Array, ...]:
-    """Replaces the rows at `index` in `tables` by the elementwise `step(rows, operands)`."""
-    last = last_occurrence(index)
-    rows = [take(table, index) for table in tables]
-
-    def at_once(operands: Array) -> list[Array]:
-        return list(step(rows, operands))
-
-    def in_turn(operands: Array) -> list[Array]:
-        def one(stacked: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
-            where, operand = entry
-            old = jax.lax.dynamic_index_in_dim(stacked, where, 0, False, **_UNWRAPPED)
-            new = jnp.stack(step(list(old), operand))
-            return jax.lax.dynamic_update_index_in_dim(stacked, new, where, 0, **_UNWRAPPED), None
-
-        # As one array, the variable and slots are read and written once a turn, with no copy.
-        stacked, _ = jax.lax.scan(one, jnp.stack(rows, axis=1), (last, operands))
-        return list(jnp.unstack(stacked[last], axis=1))
-
-    # Every occurrence ends up with its row's final value, so the order of the writes is free.
-    if duplicates == "sum":
-        operands = operands.astype(wide(operands.dtype))
-        new = at_once(jnp.zeros_like(operands).at[last].add(operands)[last])
-    else:
-        repeats = (last != jnp.arange(len(last), dtype=last.dtype)).any()
-        new = jax.lax.cond(repeats, in_turn, at_once, operands)
+    rows, grad = [take(table, index) for table in tables], replicate(grad, tables[0])
+    combine = partial(_DUPLICATES[duplicates], rows=rows, operands=grad, leader=leaders(index))
+    new = specialise(lambda hypers: combine(partial(rule.step, flags, hypers)), hypers, rule.usual)
+    # Every occurrence has its row's final value, so the order of the writes is free.
     return tuple(put(table, index, x) for table, x in zip(tables, new, strict=True))
 
 
+def on_the_sum(step: RowStep, rows: list[Array], operands: Array, leader: Array) -> list[Array]:
+    """The new `rows`, after one `step` on the sum of the operands that share a `leader`."""
+    operands = operands.astype(wide(operands.dtype))
+    return list(step(rows, jnp.zeros_like(operands).at[leader].add(operands)[leader]))
+
+
+def in_sequence(step: RowStep, rows: list[Array], operands: Array, leader: Array) -> list[Array]:
+    """The new `rows`, after a `step` for each of the operands that share a `leader`, in order."""
+
+    def one(stacked: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
+        where, operand = entry
+        old = jax.lax.dynamic_index_in_dim(stacked, where, 0, False, **_UNWRAPPED)
+        new = jnp.stack(step(list(old), operand))
+        return jax.lax.dynamic_update_index_in_dim(stacked, new, where, 0, **_UNWRAPPED), None
+
+    def in_turn() -> list[Array]:
+        # As one array, the variable and slots are read and written once a turn, with no copy.
+        stacked, _ = jax.lax.scan(one, jnp.stack(rows, axis=1), (leader, operands))
+        return list(jnp.unstack(stacked[leader], axis=1))
+
+    repeats = (leader != jnp.arange(len(leader), dtype=leader.dtype)).any()
+    return jax.lax.cond(repeats, in_turn, lambda: list(step(rows, operands)))
+
+
+_DUPLICATES = {"sequential": in_sequence, "sum": on_the_sum}
 _UNWRAPPED = {"allow_negative_indices": False}

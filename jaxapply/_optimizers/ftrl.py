@@ -21,7 +21,7 @@ def _limits(multiply_linear_by_lr: bool) -> Limits:
     return {"lr": rate, "lr_power": NON_POSITIVE, **penalties}
 
 
-@rule("accum", "linear", reads_var=True, staged=True, limits=_limits)
+@rule("accum", "linear", reads_var=True, staged=True, limits=_limits, usual={"lr_power": -0.5})
 def _ftrl(
     s: Step,
     lr: Array,
@@ -43,7 +43,7 @@ def _ftrl(
     s.var = divide(shrink(-s.linear, l1 * scale), quadratic)
 
 
-@rule(*_ftrl.slots, reads_var=True, staged=True)
+@rule(*_ftrl.slots, reads_var=True, staged=True, usual=_ftrl.usual)
 def _ftrl_or_rest(s: Step, lr: Array, *, multiply_linear_by_lr: bool, **others: Array) -> None:
     s.skip_if(lr == 0)  # A warm-up starts there.
     _ftrl.apply(s, jnp.where(lr == 0, 1, lr), multiply_linear_by_lr=multiply_linear_by_lr, **others)

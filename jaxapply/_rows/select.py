@@ -11,7 +11,7 @@ from jax.tree_util import GetAttrKey, SequenceKey, keystr
 
 from .._core import checks
 from .._core.indexing import narrow, replicate, shard_like, take
-from .._core.repeats import last_occurrence
+from .._core.repeats import leaders
 from .._core.types import Tree
 
 _OP = "select_rows"
@@ -117,10 +117,10 @@ def _select(table: Array, batches: list[Array]) -> tuple[Array, Array, list[Arra
         positions = ids
         origins = jnp.full(height + 1, -1, jnp.int32).at[ids].set(ids)
     else:
-        last = last_occurrence((ids,)) if len(ids) else ids
-        positions = jnp.where(ids < 0, -1, last)
-        is_last = last == jnp.arange(len(ids), dtype=jnp.int32)
-        origins = jnp.append(jnp.where(is_last, ids, -1), np.int32(-1))
+        leader = leaders((ids,)) if len(ids) else ids
+        positions = jnp.where(ids < 0, -1, leader)
+        leads = leader == jnp.arange(len(ids), dtype=jnp.int32)
+        origins = jnp.append(jnp.where(leads, ids, -1), np.int32(-1))
 
     pieces = jnp.split(positions, np.cumsum([len(batch) for batch in flat])[:-1])
     renumbered = [
