@@ -137,8 +137,10 @@ def scalar(
             raise TypeError(must(op, name, wanted, value.dtype))
         if isinstance(value, np.ndarray):
             value = complex(value) if kind(value.dtype) == "c" else float(value)
-    if limit and (known := concrete(value)) is not None and not limit.holds(known.item().real):
-        raise ValueError(must(op, name, f"be {limit.wording}", known))
+    if limit:
+        known = value if type(value) is float else concrete(value)
+        if known is not None and not limit.holds(known.real):
+            raise ValueError(must(op, name, f"be {limit.wording}", known))
     return value
 
 

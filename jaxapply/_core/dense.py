@@ -19,22 +19,26 @@ def dense(op: str, rule: Rule, arguments: Mapping[str, Any], gradient: str = "gr
     gradients = given.pop(gradient)
     if gradients is None:
         raise TypeError(checks.must(op, gradient, "be an array or a pytree of arrays", None))
-    structure, leaves = checks.aligned(op, gradient, gradients, trees, literals=True)
 
-    states, grads = [], []
-    for path, grad, parts in leaves:
-        if grad is not None:
+    def step(leaves: list[Any]) -> list[Any]:
+        states, grads = [], []
+        for path, grad, parts in leaves:
             var = checks.array(op, "var" + path, parts["var"], rule.kinds)
             like = var.dtype, var.shape
             slots = [checks.operand(op, name + path, parts[name], *like) for name in rule.slots]
             states.append((var, *slots))
             grads.append(checks.operand(op, gradient + path, grad, *like))
-    all_complex = all(checks.kind(state[0].dtype) == "c" for state in states)
-    flags, hypers = rule.settings(op, given, all_complex)
+        all_complex = all(checks.kind(state[0].dtype) == "c" for state in states)
+        flags, hypers = rule.settings(op, given, all_complex)
+        return launch(_kernel, (rule, flags), states, grads, hypers)
 
-    stepped = iter(launch(_kernel, (rule, flags), states, grads, hypers))
-    new = [tuple(parts.values()) if grad is None else next(stepped) for _, grad, parts in leaves]
-    results = tuple(structure.unflatten([leaf[i] for leaf in new]) for i in range(len(trees)))
+    if isinstance(gradients, Array):  # Walking a tree would be a third of an eager call.
+        (results,) = step([("", gradients, trees)])
+    else:
+        structure, leaves = checks.aligned(op, gradient, gradients, trees, literals=True)
+        stepped = iter(step([leaf for leaf in leaves if leaf[1] is not None]))
+        new = [tuple(old.values()) if grad is None else next(stepped) for _, grad, old in leaves]
+        results = tuple(structure.unflatten([leaf[i] for leaf in new]) for i in range(len(trees)))
     return results if rule.slots else results[0]
 
 

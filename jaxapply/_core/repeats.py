@@ -38,20 +38,20 @@ def by_hashing(index: Index) -> Array:
     def read(x: Array, where: Array) -> Array:
         return x.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    def settle(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        leader, multiplier = carry
+    def settle(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        leader, buckets, multiplier = carry
         code = jnp.zeros_like(leader, jnp.uint32)
         for column in index:
             code = (code + column.astype(jnp.uint32)) * multiplier
             code = (code ^ (code >> 15)) * _MIXER  # Without this, strided ids pile up.
         # Settled entries all write to one spare bucket, which stays in cache.
         bucket = jnp.where(leader < 0, (code >> (32 - bits)).astype(jnp.int32), 1 << bits)
-        winners = jnp.zeros((1 << bits) + 1, jnp.int32).at[bucket]
-        winner = read(winners.set(positions, wrap_negative_indices=False), bucket)
+        buckets = buckets.at[bucket].set(positions, wrap_negative_indices=False)
+        winner = read(buckets, bucket)  # Just written, so older rounds need no clearing.
         settled = leader < 0
         for column in index:
             settled &= read(column, winner) == column
-        return jnp.where(settled, winner, leader), multiplier * _GOLDEN
+        return jnp.where(settled, winner, leader), buckets, multiplier * _GOLDEN
 
-    start = jnp.full_like(index[0], -1), jnp.asarray(_GOLDEN)
+    start = jnp.full_like(index[0], -1), jnp.zeros((1 << bits) + 1, jnp.int32), _GOLDEN
     return jax.lax.while_loop(lambda carry: (carry[0] < 0).any(), settle, start)[0]
