@@ -1,12 +1,18 @@
 """A strict run for the tests and the docstrings' examples."""
 
+import os
+
 import jax
 import pytest
 
 import jaxapply
 
+collect_ignore = ["tests/witness.py"]  # It needs TensorFlow and has no examples.
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+if "JAX_DISABLE_MOST_OPTIMIZATIONS" not in os.environ:  # Most of a run is spent compiling.
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(autouse=True)

@@ -42,6 +42,15 @@ def test_state_format(optimizer):
     assert f"cjaxapply\n{name}\n".encode() in pickle.dumps(saved, 0)
 
 
+@pytest.mark.parametrize(
+    "name, fields",
+    [("LegacyRMSpropState", "count ms mg"), ("LegacyNadamState", "count m v m_cache")],
+)
+def test_format_of_converted_states(name, fields):
+    state_type = pickle.loads(f"cjaxapply._from_tensorflow.transforms\n{name}\n.".encode())
+    assert list(state_type._fields) == fields.split()
+
+
 def test_pickled_ref_format():
     """`jaxapply.Ref(value, dtype)`, with NumPy's own pickles as the two arguments."""
     arguments = pickle.dumps((np.int8([1, 2]), np.dtype("int8")), 0).removesuffix(b".")

@@ -1,0 +1,203 @@
+"""A converted run must follow the TensorFlow run that it came from."""
+
+import subprocess
+import sys
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from runs import (
+    CASES,
+    FORMULAS,
+    SCHEDULE,
+    TARGETS,
+    Run,
+    assert_continues,
+    gap,
+    gradient,
+    k3,
+    keras,
+    legacy,
+    tf,
+    tf_keras,
+    train_jax,
+    v1,
+)
+
+import jaxapply as ja
+
+pytestmark = pytest.mark.tensorflow
+
+
+def test_importing_jaxapply_loads_no_tensorflow_and_touches_no_device():
+    check = (
+        "import sys, jax; jax.config.update('jax_platforms', 'absent'); import jaxapply;"
+        "assert not {'tensorflow', 'keras', 'tf_keras'} & {*sys.modules}"
+    )
+    subprocess.run([sys.executable, "-c", check], check=True)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_restored_checkpoint_continues(case, tmp_path):
+    run = Run(CASES[case]).train(0, 7)
+    path = run.checkpoint().write(str(tmp_path / "run"))
+    tx, params, state = Run(CASES[case]).restore(path).convert()
+    chex.assert_trees_all_equal_structs(state, tx.init(params))
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(params))
+    assert_continues(run, (tx, params, state), 7)
+
+
+@pytest.mark.parametrize("case", [*FORMULAS, "keras AdamW excluding"])
+def test_an_optimizer_that_took_no_step_gives_a_fresh_state(case):
+    run = Run(CASES[case])
+    tx, params, state = run.convert()
+    chex.assert_trees_all_equal(state, tx.init(params))
+    assert_continues(run, (tx, params, state), 0, 3)
+
+
+@pytest.mark.parametrize("make", [v1.AdamOptimizer, legacy.Adam, k3.Adam])
+def test_adam_continues_past_2000_steps(make, tmp_path):
+    run = Run(partial(make, 0.01)).train(0, 1)
+    noise = {name: tf.constant(x, "float32") for name, x in TARGETS.items()}
+
+    def body(i):
+        run.apply({name: x - noise[name][i % 97] for name, x in run.variables.items()})
+        return [i + 1]
+
+    tf.function(lambda: tf.while_loop(lambda i: i < 2100, body, [1]), autograph=False)()
+    path = run.checkpoint().write(str(tmp_path / "run"))
+    converted = Run(partial(make, 0.01)).restore(path).convert()
+    assert converted[2].count == 2100
+    assert_continues(run, converted, 2100)
+
+
+def test_v1_adam_with_both_powers_underflowed():
+    run = Run(partial(v1.AdamOptimizer, 0.05, 0.3, 0.5)).train(0, 150)
+    assert not any(x.numpy() for x in run.optimizer._get_beta_accumulators())
+    with pytest.raises(ValueError, match="`step` must say where the schedule resumes"):
+        run.convert(learning_rate=optax.constant_schedule(0.05))
+    assert run.convert(step=150)[2].count == 150
+    assert_continues(run, run.convert(), 150)
+
+
+def test_v1_adam_restored_under_other_betas_is_refused(tmp_path):
+    path = Run(CASES["v1 Adam"]).train(0, 7).checkpoint().write(str(tmp_path / "run"))
+    with pytest.raises(ValueError, match="beta powers that come from its betas"):
+        Run(v1.AdamOptimizer).restore(path).convert()
+
+
+def test_a_rate_that_was_changed_comes_from_the_checkpoint(tmp_path):
+    run = Run(CASES["legacy SGD"]).train(0, 3)
+    run.optimizer.learning_rate = 0.2
+    path = run.checkpoint().write(str(tmp_path / "run"))
+    assert_continues(run, Run(CASES["legacy SGD"]).restore(path).convert(), 3)
+
+
+@pytest.mark.parametrize(
+    "case",
+    ["v1 Adam", "v1 Momentum", "legacy Nadam", "legacy decay", "keras Adagrad", "keras AdamW"],
+)
+def test_float64(case):
+    run = Run(CASES[case], "float64").train(0, 7)
+    with pytest.raises(ValueError, match=r"`variables\['bias'\]` must .* `jax_enable_x64`"):
+        run.convert()
+    with jax.enable_x64():
+        converted = run.convert()
+        assert converted[1]["table"].dtype == jnp.float64
+        # These two Adams take their beta powers through float32.
+        tolerance = 1e-5 if case in ("v1 Adam", "keras AdamW") else 1e-8
+        assert_continues(run, converted, 7, 10, tolerance)
+
+
+@pytest.mark.parametrize(
+    "case", ["v1 Adam", "legacy Nadam", "legacy RMSprop", "keras AdamW", "keras Ftrl"]
+)
+def test_orbax_round_trip(case, tmp_path):
+    run = Run(CASES[case]).train(0, 7)
+    tx, params, state = run.convert()
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", (params, state))
+        checkpointer.wait_until_finished()
+        blank = jax.tree.map(jnp.zeros_like, params)
+        restored = checkpointer.restore(tmp_path / "run", (blank, tx.init(blank)))
+    chex.assert_trees_all_equal(restored, (params, state))
+    assert_continues(run, (tx, *restored), 7, 5)
+
+
+def test_a_saved_keras_model(tmp_path):
+    x = np.random.default_rng(0).normal(size=(8, 3)).astype("float32")
+    model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2)])
+    model.compile(k3.AdamW(0.05, 0.3), "mse", run_eagerly=True)
+    for _ in range(3):
+        model.train_on_batch(x, x[:, :2])
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+
+    tx, params, state = ja.from_tensorflow(loaded.optimizer, loaded.trainable_variables)
+    grads = jax.grad(lambda p: ((x @ p[0] + p[1][None] - x[:, :2]) ** 2).mean())(params)
+    params = optax.apply_updates(params, tx.update(grads, state, params)[0])
+    model.train_on_batch(x, x[:, :2])
+    chex.assert_trees_all_close(params, model.get_weights(), atol=1e-5)
+
+
+def test_weight_decay_keeps_exact_zeros_and_skips_a_missing_gradient():
+    run = Run(partial(k3.Ftrl, 0.05, weight_decay=0.3, l1_regularization_strength=4.0))
+    tx, params, state = run.convert()
+    grads = dict(gradient(run.weights(), 0), bias=None)
+    updates, _ = jax.jit(tx.update)(grads, state, params)
+    run.optimizer.apply([tf.constant(grads["table"])], [run.variables["table"]])
+    zeros = run.weights()["table"] == 0
+    assert zeros.any() and not zeros.all()
+    np.testing.assert_array_equal(params["table"] + updates["table"] == 0, zeros)
+    assert updates["bias"] is None
+    with pytest.raises(ValueError, match="`params` must be passed"):
+        tx.update(grads, state)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: k3.AdamW(k3.schedules.ExponentialDecay(0.1, 10, 0.5), 0.3),
+        lambda: k3.SGD(k3.schedules.ExponentialDecay(0.1, 10, 0.5), 0.8),
+        lambda: legacy.SGD(tf_keras.optimizers.schedules.ExponentialDecay(0.1, 10, 0.5), decay=0.1),
+    ],
+)
+def test_a_keras_schedule_resumes(make):
+    run = Run(make).train(0, 7)
+    with pytest.raises(ValueError, match=r"`learning_rate` must .* is a ExponentialDecay"):
+        run.convert()
+    assert_continues(run, run.convert(learning_rate=SCHEDULE), 7)
+
+
+@pytest.mark.parametrize(
+    ("make", "ahead"),
+    [
+        (v1.GradientDescentOptimizer, 0),
+        (v1.AdagradOptimizer, 0),
+        (v1.AdamOptimizer, 0),
+        (v1.AdamOptimizer, 12),
+        (legacy.Adam, 12),
+    ],
+)
+def test_a_schedule_of_the_global_step_resumes(make, ahead):
+    step = tf.Variable(ahead, trainable=False)
+    run = Run(partial(make, lambda: 0.1 * 0.5 ** (tf.cast(step, tf.float32) / 10)))
+
+    def apply(grads):
+        run.apply(grads)
+        step.assign_add(1)
+
+    run.train(0, 7, apply)
+    with pytest.raises(ValueError, match="`learning_rate` must be given"):
+        run.convert()
+    if make in (v1.GradientDescentOptimizer, v1.AdagradOptimizer):
+        with pytest.raises(ValueError, match="`step` must say where the schedule resumes"):
+            run.convert(learning_rate=SCHEDULE)
+    counts = make is v1.AdamOptimizer and not ahead
+    ours = train_jax(*run.convert(learning_rate=SCHEDULE, step=None if counts else step), 7)
+    assert gap(ours, run.train(7, 50, apply).weights()) < 1e-5
