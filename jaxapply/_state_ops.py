@@ -78,7 +78,7 @@ def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Arr
         return put(table, index, updates, _NATIVE_SCATTERS[how])
     # JAX's own scatter would touch the whole table, or not be differentiable, or not exist.
     (rows,) = in_sequence(
-        lambda old, new: [_COMBINE[how](*old, new)], [take(table, index)], updates, leaders(index)
+        lambda old, new: [_COMBINE[how](old[0], new)], [take(table, index)], updates, leaders(index)
     )
     return put(table, index, rows)
 

@@ -6,6 +6,7 @@ Operands are multiples of 1/64 from a frozen generator, so that any NumPy draws 
 import inspect
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
@@ -68,7 +69,7 @@ class Case:
     def __str__(self):
         return self.name.removeprefix("Resource") + self.label
 
-    @property
+    @cached_property
     def arguments(self):
         parameters = inspect.signature(self.pure).parameters.values()
         return [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]

@@ -1,5 +1,6 @@
 """TensorFlow's results on the tables, as `witness.py` recorded them."""
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 PATH = Path(__file__).with_name("recorded.npz")
 
 
-def recorded(key):
+@cache
+def recorded():
     with np.load(PATH) as archive:
-        return archive[key]
+        return dict(archive)

@@ -22,7 +22,7 @@ each = pytest.mark.parametrize
 @each("case, dtype", [(case, x) for case in cases.ALL for x in cases.dtypes(case)], ids=str)
 def test_op_at_every_step(case, dtype):
     theirs = witness.op_history(case, dtype)
-    cases.assert_close(recorded(f"{case}/{dtype}"), theirs[[0, -1]])
+    cases.assert_close(recorded()[f"{case}/{dtype}"], theirs[[0, -1]])
     with jax.enable_x64(dtype in ("float64", "complex128", "int64", "uint64")):
         cases.assert_close(cases.run(case, dtype, case.step), theirs)
 
@@ -38,7 +38,7 @@ def test_other_ranks(case, shape):
 
 @each("optimizer", optimizers.ALL, ids=str)
 def test_recorded_optimizer_is_current(optimizer):
-    np.testing.assert_allclose(recorded(str(optimizer)), witness.trained(optimizer), rtol=1e-4)
+    np.testing.assert_allclose(recorded()[str(optimizer)], witness.trained(optimizer), rtol=1e-4)
 
 
 def test_raw_ops_has_every_name():

@@ -13,10 +13,11 @@ import jaxapply as ja
 each = pytest.mark.parametrize
 TYPED = [(case, dtype) for case in cases.ALL for dtype in cases.dtypes(case)]
 RAW = [
-    (case, name)
+    (case, name, jit)
     for case in cases.plain(cases.ALL)
     for name in (case.name, case.name.removeprefix("Resource").removesuffix("VariableOp"))
-    if name in ja.raw_ops.__all__
+    for jit in (False, True)
+    if name in ja.raw_ops.__all__ and (name == case.name or not jit)
 ]
 
 
@@ -24,11 +25,10 @@ RAW = [
 def test_pure_op_follows_tensorflow(case, dtype):
     with jax.enable_x64(dtype in ("float64", "complex128", "int64", "uint64")):
         history = cases.run(case, dtype, case.step)
-    cases.assert_close(history[[0, -1]], recorded(f"{case}/{dtype}"))
+    cases.assert_close(history[[0, -1]], recorded()[f"{case}/{dtype}"])
 
 
-@each("jit", [False, True])
-@each("case, name", RAW, ids=str)
+@each("case, name, jit", RAW, ids=str)
 def test_raw_op_follows_tensorflow(case, name, jit):
     refs = {key: ja.Ref(x) for key, x in case.state().items()}
 
@@ -39,7 +39,7 @@ def test_raw_op_follows_tensorflow(case, name, jit):
 
     call = jax.jit(call) if jit else call
     history = cases.run(case, "float32", lambda _, operands: call(operands) or refs)
-    cases.assert_close(history[[0, -1]], recorded(f"{case}/float32"))
+    cases.assert_close(history[[0, -1]], recorded()[f"{case}/float32"])
 
 
 @each("dtype", cases.HALVES)
@@ -57,7 +57,9 @@ def test_state_ops_on_half_types(case, dtype):
     new = case.step(case.state(dtype), case.operands(0, dtype))["ref"]
     assert new.dtype == dtype
     tolerance = 2 * float(jnp.finfo(dtype).eps)
-    np.testing.assert_allclose(np.float32(new), recorded(f"{case}/float32")[0, 0], *[tolerance] * 2)
+    np.testing.assert_allclose(
+        np.float32(new), recorded()[f"{case}/float32"][0, 0], *[tolerance] * 2
+    )
 
 
 @each("case", cases.plain(cases.DENSE), ids=str)
@@ -66,7 +68,7 @@ def test_dense_op_takes_pytrees(case):
         return {"a": x[0], "b": (x[1:], x[0, 0])}
 
     new = case.step(*jax.tree.map(tree, (case.state(), case.operands())))
-    expected = dict(zip(case.state_names, map(tree, recorded(f"{case}/float32")[0]), strict=True))
+    expected = dict(zip(case.state_names, map(tree, recorded()[f"{case}/float32"][0]), strict=True))
     chex.assert_trees_all_close(new, expected, atol=1e-5)
 
 

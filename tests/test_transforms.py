@@ -27,7 +27,7 @@ def trained(tx, gradients=FEW):
 
 @every_variant
 def test_follows_tensorflow_for_100_steps(optimizer):
-    expected = recorded(str(optimizer))
+    expected = recorded()[str(optimizer)]
     error = np.abs(trained(optimizer(), GRADIENTS) - expected).max(0)
     # Each size of gradient is held to the distance that its own weights moved.
     assert (error <= 2e-5 * np.abs(expected - START).max(0)).all()

@@ -53,5 +53,5 @@ def by_hashing(index: Index) -> Array:
             settled &= read(column, winner) == column
         return jnp.where(settled, winner, leader), buckets, multiplier * _GOLDEN
 
-    start = jnp.full_like(index[0], -1), jnp.zeros((1 << bits) + 1, jnp.int32), _GOLDEN
+    start = jnp.full_like(index[0], -1), jnp.zeros((1 << bits) + 1, jnp.int32), jnp.array(_GOLDEN)
     return jax.lax.while_loop(lambda carry: (carry[0] < 0).any(), settle, start)[0]

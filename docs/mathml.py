@@ -1,0 +1,12 @@
+"""Renders the manual's `math` fences as MathML, which browsers show without a script."""
+
+import re
+
+from latex2mathml.converter import convert
+
+
+def on_page_markdown(markdown, **_):
+    def render(fence):
+        return f'<div style="overflow: auto hidden">{convert(fence[1], display="block")}</div>'
+
+    return re.sub(r"```math\n(.*?)\n```", render, markdown, flags=re.DOTALL)

@@ -1,0 +1,42 @@
+site_name: jaxapply
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer]
+nav:
+  - index.md
+  - optimizers.md
+  - rows.md
+  - tensorflow.md
+  - converting.md
+  - Ref and threads: ref.md
+  - Performance:
+      - performance.md
+      - results/cpu-oldest.md
+      - results/cpu-newest.md
+  - reference.md
+  - contributing.md
+exclude_docs: |
+  mathml.py
+  __pycache__
+hooks: [docs/mathml.py]
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions: [pymdownx.highlight, pymdownx.superfences]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_if_no_docstring: true
+            filters: ["!^_", "!^tree_"]
+            separate_signature: true
+            show_signature_annotations: true
+            merge_init_into_class: true
+            members_order: source
