@@ -7,6 +7,7 @@ from latex2mathml.converter import convert
 
 def on_page_markdown(markdown, **_):
     def render(fence):
-        return f'<div style="overflow: auto hidden">{convert(fence[1], display="block")}</div>'
+        mathml = convert(fence[1], display="block")
+        return f'<div style="overflow-x: auto; padding: 0.4em 0">{mathml}</div>'
 
     return re.sub(r"```math\n(.*?)\n```", render, markdown, flags=re.DOTALL)

@@ -43,13 +43,19 @@ def test_indexed_op_needs_no_scratch_for_the_table(case, dtype):
     assert scratch(case.step, state, case.operands(0, jnp.dtype(dtype))) < LITTLE
 
 
+def transform_scratch(tx, params):
+    state = params, jax.eval_shape(tx.init, params)
+    return scratch(lambda state, grads: optimizers.step(tx, *state, grads), state, params)
+
+
 @each("optimizer", optimizers.ALL, ids=str)
 def test_transform_needs_no_scratch(optimizer):
-    def step(state, grads):
-        return optimizers.step(tx, *state, grads)
+    assert transform_scratch(optimizer(), table()) < LITTLE
 
-    tx = optimizer()
-    assert scratch(step, (table(), jax.eval_shape(tx.init, table())), table()) < LITTLE
+
+@each("factory", [ja.adam, ja.adadelta, ja.ftrl])
+def test_half_precision_needs_no_scratch_with_wide_slots(factory):
+    assert transform_scratch(factory(0.1, state_dtype=jnp.float32), table("float16")) < LITTLE
 
 
 @each("case", cases.plain(cases.DENSE + cases.SPARSE), ids=str)
