@@ -5,11 +5,13 @@ import subprocess
 import sys
 
 import cases
+import chex
 import jax
 import numpy as np
 import optimizers
 import pytest
 import sharded
+from jax.sharding import PartitionSpec as P
 
 import jaxapply as ja
 
@@ -65,6 +67,42 @@ def test_ref(mesh, case):
         for name, ref in refs.items():
             assert ref.read_value().sharding.is_equivalent_to(placed[name].sharding, 2)
             np.testing.assert_allclose(ref, expected[name], 1e-5, 1e-6)
+
+
+def check_shard_map(function, state, batches, axis):
+    """Devices have a batch each, and a state each too if `axis` is 0, as `vmap` would do it."""
+    mesh = sharded.make_mesh("Auto")
+    batches = jax.tree.map(lambda *x: np.stack(x), *map(batches, range(mesh.size)))
+    if axis == 0:
+        state = jax.tree.map(lambda x: np.stack([x] * mesh.size), state)
+
+    def local(state, batch):
+        batch = jax.tree.map(lambda x: x[0], batch)
+        state = jax.tree.map(lambda x: x[0], state) if axis == 0 else state
+        return jax.tree.map(lambda x: x[None], function(state, batch))
+
+    specs = P("rows") if axis == 0 else P(), P("rows")
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=P("rows"))
+    expected = jax.jit(jax.vmap(function, (axis, 0)))(state, batches)
+    chex.assert_trees_all_close(jax.jit(mapped)(state, batches), expected, rtol=1e-5, atol=1e-6)
+
+
+@each("axis", [0, None])
+@each("case", CASES, ids=str)
+def test_op_under_shard_map(case, axis):
+    check_shard_map(case.step, case.state(), case.operands, axis)
+
+
+def test_a_learning_rate_for_each_device():
+    (case,) = (case for case in CASES if "Sparse" in case.name)
+    check_shard_map(
+        lambda state, lr: case.step(state, case.operands(), lr=lr), case.state(), np.float32, None
+    )
+
+
+def test_rows_under_shard_map():
+    state = sharded.PARAMS, sharded.TX.init(sharded.PARAMS)
+    check_shard_map(sharded.step, state, lambda device: sharded.BATCHES[device % 3], 0)
 
 
 def test_two_processes():

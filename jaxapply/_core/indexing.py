@@ -42,6 +42,12 @@ def shard_like(x: Array, model: Array) -> Array:
     return x if sharding is None else jax.sharding.reshard(x, sharding)
 
 
+def vary_like(x: Array, *models: Array) -> Array:
+    """`x`, typed under `shard_map` as differing between devices wherever one of `models` does."""
+    own, *others = (jax.typeof(y).manual_axis_type.varying for y in (x, *models))
+    return jax.lax.pcast(x, tuple(frozenset().union(*others) - own), to="varying")
+
+
 def take(table: Array, index: Index) -> Array:
     """The rows at `index`. An entry that addresses nothing reads some row of the table."""
     rows = table.at[index].get(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .indexing import Index
+from .indexing import Index, vary_like
 
 _GOLDEN, _MIXER = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
 
@@ -53,5 +53,6 @@ def by_hashing(index: Index) -> Array:
             settled &= read(column, winner) == column
         return jnp.where(settled, winner, leader), buckets, multiplier * _GOLDEN
 
-    start = jnp.full_like(index[0], -1), jnp.zeros((1 << bits) + 1, jnp.int32), jnp.array(_GOLDEN)
+    buckets = vary_like(jnp.zeros((1 << bits) + 1, jnp.int32), *index)
+    start = jnp.full_like(index[0], -1), buckets, jnp.array(_GOLDEN)
     return jax.lax.while_loop(lambda carry: (carry[0] < 0).any(), settle, start)[0]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import checks
-from .indexing import narrow, put, replicate, take
+from .indexing import narrow, put, replicate, take, vary_like
 from .launch import caller, launch
 from .numerics import wide
 from .repeats import leaders
@@ -78,6 +78,8 @@ def in_sequence(step: RowStep, rows: list[Array], operands: Array, leader: Array
         stacked, _ = jax.lax.scan(one, jnp.stack(rows, axis=1), (leader, operands))
         return list(jnp.unstack(stacked[leader], axis=1))
 
+    results = jax.eval_shape(step, rows, operands)
+    rows = [vary_like(row, *results) for row in rows]
     repeats = (leader != jnp.arange(len(leader), dtype=leader.dtype)).any()
     return jax.lax.cond(repeats, in_turn, lambda: list(step(rows, operands)))
 

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .indexing import vary_like
+
 
 def after(value: Array, earlier: Array) -> Array:
     """`value`, which on CPU cannot be used until `earlier` is computed, nor shared across it.
@@ -14,7 +16,7 @@ def after(value: Array, earlier: Array) -> Array:
     XLA makes one loop per output. Where a loop needs an old value that another overwrites, or two
     loops share an intermediate, it copies whole arrays, at several times the cost of the update.
     """
-    return jax.lax.platform_dependent(value, earlier, cpu=_depend, default=lambda value, _: value)
+    return jax.lax.platform_dependent(value, earlier, cpu=_depend, default=vary_like)
 
 
 def _depend(value: Array, earlier: Array) -> Array:
