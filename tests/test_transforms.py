@@ -34,6 +34,14 @@ def test_follows_tensorflow_for_100_steps(optimizer):
 
 
 @every
+def test_runs_with_jit_disabled(optimizer):
+    tx = optimizer()
+    with jax.disable_jit():
+        actual = step(tx, START, tx.init(START), FEW[0])
+    close(actual, step(tx, START, tx.init(START), FEW[0]))
+
+
+@every
 def test_chain(optimizer):
     tx = optax.chain(optax.clip(0.01), optimizer())
     close(trained(tx), trained(optimizer(), FEW.clip(-0.01, 0.01)))

@@ -159,5 +159,6 @@ def _kernel(
         # In the precision of the step, so that `1 - beta` and `1 - beta**t` round alike.
         double = any(jnp.finfo(x.dtype).bits == 64 for x in jax.tree.leaves(leaves))
         dtype = jnp.float64 if double else jnp.float32
-        hypers = derive({name: x.astype(dtype) for name, x in hypers.items()}, count.astype(dtype))
+        hypers = {name: jnp.asarray(x).astype(dtype) for name, x in hypers.items()}
+        hypers = derive(hypers, count.astype(dtype))
     return count, [rule.evaluate(flags, arrays, hypers, in_place=True) for arrays in leaves]
