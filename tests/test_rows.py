@@ -142,6 +142,19 @@ def test_none_gradient_leaves_a_table_alone():
     assert (params["embedding"][3] != PARAMS["embedding"][3]).all()
 
 
+def test_numpy_float64_table():
+    tx, params = ja.momentum(1.0, 0.9), np.zeros(4)
+    rows = ja.select_rows(params, [1, 1])
+    grads = jax.grad(lambda small: small[rows.ids].sum())(rows.params)
+    params, _ = ja.update_rows(tx, grads, tx.init(params), params, rows)
+    np.testing.assert_array_equal(params, np.float32([0, -2, 0, 0]), strict=True)
+
+
+def test_table_without_rows_is_refused():
+    with pytest.raises(ValueError, match=r"`params\['table'\]` must have a row"):
+        ja.select_rows({"table": np.zeros((0, 2))}, {"table": [-1]})
+
+
 def test_dense_and_row_steps_share_a_state():
     tx, ids = ja.adagrad(0.1), np.array([1, 1, 5])
     dense = mixed = jnp.ones(9), tx.init(jnp.ones(9))

@@ -62,7 +62,10 @@ def select_rows(params: Tree, ids: Tree) -> Rows:
     renumbered: dict[int, Array] = {}
     out_of_range = jnp.zeros((), jnp.int32)
     for leaf, group in users.items():
-        table = checks.table(_OP, "params" + keystr(with_paths[leaf][0]), leaves[leaf])
+        name = "params" + keystr(with_paths[leaf][0])
+        table = checks.table(_OP, name, leaves[leaf])
+        if not len(table):
+            raise ValueError(checks.must(_OP, name, "have a row", f"shape {table.shape}"))
         batches = [_checked_ids(*features[feature], len(table)) for feature in group]
         leaves[leaf], origins[leaf], new_ids, too_large = _select(table, batches)
         renumbered |= dict(zip(group, new_ids, strict=True))

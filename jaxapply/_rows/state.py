@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -33,7 +34,7 @@ def owners(
     tallest = max((n for x in jax.tree.leaves((tables, state)) for n in np.shape(x)), default=0)
     keys = {tallest + 1 + key: key for key in tables}
     probes = {
-        key: jax.ShapeDtypeStruct((height, *tables[key].shape[1:]), tables[key].dtype)
+        key: jax.ShapeDtypeStruct((height, *tables[key].shape[1:]), jnp.result_type(tables[key]))
         for height, key in keys.items()
     }
     probed = jax.eval_shape(init, probes)
