@@ -23,7 +23,8 @@ class Ref:
 
     Args:
         value: The initial value, which is copied.
-        dtype: The dtype for a value made of Python numbers or NumPy's defaults.
+        dtype: For a value made of Python numbers or NumPy's defaults. It may be TensorFlow's.
+        name: Ignored, like every `name`.
 
     Examples:
         >>> total = ja.Ref([1.0, 2.0])
@@ -31,10 +32,12 @@ class Ref:
         Ref([1.5, 2.5], dtype=float32)
     """
 
-    def __init__(self, value: "Value | Ref", dtype: DType = None) -> None:
+    def __init__(
+        self, value: "Value | Ref", dtype: DType = None, *, name: str | None = None
+    ) -> None:
         initial = value.read_value() if hasattr(value, "read_value") else value
         if dtype is not None:
-            dtype = np.dtype(dtype)
+            dtype = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
             if dtype != jax.dtypes.canonicalize_dtype(dtype):
                 raise TypeError(
                     checks.must(
@@ -93,6 +96,12 @@ class Ref:
 
     def __bool__(self) -> bool:
         return bool(self.read_value())
+
+    def __int__(self) -> int:
+        return int(self.read_value())
+
+    def __float__(self) -> float:
+        return float(self.read_value())
 
     def __array__(self, dtype: DType = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype, copy=False if copy is False else None)

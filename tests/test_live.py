@@ -57,3 +57,8 @@ def test_keywords_and_defaults(name):
         for module in (ja.raw_ops, tf.raw_ops)
     )
     assert ours == theirs
+
+
+def test_ref_is_made_as_a_variable_is():
+    ours, theirs = (make([1, 2], dtype=tf.float16, name="w") for make in (ja.Ref, tf.Variable))
+    np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)

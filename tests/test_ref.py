@@ -21,6 +21,7 @@ def test_surface():
     for value in ref.read_value(), ref.numpy(), np.asarray(ref), list(ref), ref[[0, 1]]:
         assert_array_equal(value, [[1, 2], [3, 4]])
     assert ref[1, 0] == 3
+    assert (int(ja.Ref(3, name="step")), float(ja.Ref(0.5))) == (3, 0.5)
     assert repr(ja.Ref([1, 2])) == "Ref([1, 2], dtype=int32)"
 
 
