@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from jax import Array
 
 from ._core import checks
@@ -54,6 +53,7 @@ def _wrap(
         if name != without
     ]
     names = [parameter.name for parameter in parameters]
+    optional = {x.name for x in parameters if x.default is not x.empty}  # None means the default.
     signature = inspect.Signature([*parameters, inspect.Parameter("name", keyword, default=None)])
 
     def call(*positional: Any, **given: Any) -> Ref | None:
@@ -61,6 +61,7 @@ def _wrap(
             signature.bind(*positional, **given)
         except TypeError as error:
             raise TypeError(f"{op}: {error}; it takes the keywords {', '.join(names)}") from None
+        given = {key: x for key, x in given.items() if x is not None or key not in optional}
         given.pop("name", None)
         refs = [_require_ref(op, name, given.get(name)) for name in names[:updated]]
         _refuse_aliases(op, given)
@@ -83,8 +84,7 @@ def _wrap(
 def count(op: str, name: str, ref: Any, limit: int, dtype: Any = None) -> Array:
     """`count_up_to` in place, returning the old count."""
     ref = _require_ref(op, name, ref)
-    # TensorFlow's dtypes know their NumPy twin.
-    if dtype is not None and np.dtype(getattr(dtype, "as_numpy_dtype", dtype)) != ref.dtype:
+    if dtype is not None and checks.data_type(op, "T", dtype) != ref.dtype:
         raise TypeError(checks.must(op, "T", f"be the variable's dtype {ref.dtype}", dtype))
     with LOCK:
         old = ref.read_value()

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from . import _state_ops
 from ._core import checks
@@ -24,6 +25,7 @@ class Ref:
     Args:
         value: The initial value, which is copied.
         dtype: For a value made of Python numbers or NumPy's defaults. It may be TensorFlow's.
+        trainable: Ignored: you choose what to differentiate.
         name: Ignored, like every `name`.
 
     Examples:
@@ -33,11 +35,16 @@ class Ref:
     """
 
     def __init__(
-        self, value: "Value | Ref", dtype: DType = None, *, name: str | None = None
+        self,
+        value: "Value | Ref",
+        dtype: DType = None,
+        *,
+        trainable: bool = True,
+        name: str | None = None,
     ) -> None:
         initial = value.read_value() if hasattr(value, "read_value") else value
         if dtype is not None:
-            dtype = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
+            dtype = checks.data_type("Ref", "dtype", dtype)
             if dtype != jax.dtypes.canonicalize_dtype(dtype):
                 raise TypeError(
                     checks.must(
@@ -66,33 +73,72 @@ class Ref:
 
     def read_value(self) -> Array:
         """A copy of the value, which later updates leave alone."""
-        return self[...]
+        with LOCK:
+            return self._reference[...]
 
     def numpy(self) -> np.ndarray:
         """A copy of the value in NumPy."""
         return np.array(self.read_value())
 
-    def assign(self, value: Value, use_locking: bool = False, name: str | None = None) -> Self:
+    def assign(
+        self,
+        value: Value,
+        use_locking: bool = False,
+        name: str | None = None,
+        read_value: bool = True,
+    ) -> Self:
         """Overwrites the value, and returns this `Ref`."""
         _state_ops.assign(in_place("Ref.assign", self), read(value))
         return self
 
-    def assign_add(self, delta: Value, use_locking: bool = False, name: str | None = None) -> Self:
+    def assign_add(
+        self,
+        delta: Value,
+        use_locking: bool = False,
+        name: str | None = None,
+        read_value: bool = True,
+    ) -> Self:
         """Adds `delta`, and returns this `Ref`."""
         _state_ops.assign_add(in_place("Ref.assign_add", self), read(delta))
         return self
 
-    def assign_sub(self, delta: Value, use_locking: bool = False, name: str | None = None) -> Self:
+    def assign_sub(
+        self,
+        delta: Value,
+        use_locking: bool = False,
+        name: str | None = None,
+        read_value: bool = True,
+    ) -> Self:
         """Subtracts `delta`, and returns this `Ref`."""
         _state_ops.assign_sub(in_place("Ref.assign_sub", self), read(delta))
         return self
 
     def __getitem__(self, index: Any) -> Array:
-        with LOCK:
-            return self._reference[np.asarray(index) if isinstance(index, list) else index]
+        parts = [_index_part(x) for x in (index if isinstance(index, tuple) else (index,))]
+        # JAX clamps and narrows a bad index, so NumPy judges it first, on an array of no memory.
+        known = [np.zeros(x.shape, x.dtype) if isinstance(x, Tracer) else x for x in parts]
+        try:
+            np.broadcast_to(False, self.shape)[tuple(known)]
+        except IndexError as error:
+            raise IndexError(f"Ref[index]: {error}") from None
+        if len(parts) == 1 and checks.kind(np.asarray(known[0]).dtype) == "i":
+            with LOCK:  # Rows are read without copying the table.
+                return self._reference[parts[0]]
+        return self.read_value()[tuple(parts)]
+
+    def __eq__(self, other: object) -> Any:
+        if not (isinstance(other, (int, float, complex, list, tuple)) or hasattr(other, "shape")):
+            return NotImplemented
+        return self.read_value() == jax.numpy.asarray(read(other))
+
+    def __ne__(self, other: object) -> Any:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else ~equal
+
+    __hash__ = object.__hash__
 
     def __iter__(self) -> Iterator[Array]:
-        return iter(self.read_value())  # JAX clamps indices, so `__getitem__` would never end.
+        return iter(self.read_value())
 
     def __bool__(self) -> bool:
         return bool(self.read_value())
@@ -123,6 +169,14 @@ class Ref:
         ref = object.__new__(cls)
         (ref._reference,) = children
         return ref
+
+
+def _index_part(part: Any) -> Any:
+    """One axis of an index, with whatever holds concrete numbers as a NumPy array."""
+    part = read(part)
+    if isinstance(part, Tracer) or not (isinstance(part, list) or hasattr(part, "__array__")):
+        return part
+    return np.array(part) if np.size(part) else np.zeros(np.shape(part), int)
 
 
 def in_place(op: str, ref: Ref) -> Any:

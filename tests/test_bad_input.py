@@ -120,9 +120,33 @@ def test_lists_numpy_and_jax_give_the_same(convert, number):
     chex.assert_trees_all_equal(new, case.step(case.state(), case.operands()), strict=True)
 
 
+def test_a_list_of_arrays_is_stacked_for_one_variable():
+    rows = [np.float32([1, 2]), jnp.array([3.0, 4.0])]
+    assert ja.scatter_add(jnp.zeros((2, 2)), [1, 0], rows).tolist() == [[3, 4], [1, 2]]
+    assert ja.apply_gradient_descent(jnp.zeros((2, 2)), -1, rows).tolist() == [[1, 2], [3, 4]]
+    assert jax.jit(lambda i: ja.scatter_add(ONE, [i, 2], 1))(1).tolist() == [1, 2, 2]
+
+
 @each(
     "call, error, message",
     [
+        (
+            lambda: ja.apply_gradient_descent([ONE], 1, [[1, 1, 1]]),
+            ValueError,
+            "`delta` must be a seq",
+        ),
+        (lambda: ja.Ref(0.0, False), TypeError, "Ref: `dtype` must be a dtype, got False"),
+        (lambda: ja.adam(state_dtype="half!"), TypeError, "adam: `state_dtype` must be a dtype"),
+        (
+            lambda: ja.adam(amsgrad=True).update(ONE, ja.adam().init(ONE)),
+            ValueError,
+            "`state`.*without `vhat`",
+        ),
+        (
+            lambda: ja.adam().update(ONE, ja.adam(amsgrad=True).init(ONE)),
+            ValueError,
+            "`state`.*with `vhat`",
+        ),
         (lambda: ja.assign_add([1, 2], [0.5, 0.5]), TypeError, "`value` must have .* int32"),
         (
             lambda: ja.assign_add(np.int8([1]), [300]),
@@ -184,3 +208,10 @@ def test_params_are_needed_only_where_the_new_value_is_computed(optimizer):
             tx.update(ONE, tx.init(ONE))
     else:
         chex.assert_trees_all_equal(tx.update(ONE, tx.init(ONE)), tx.update(ONE, tx.init(ONE), ONE))
+
+
+@each("optimizer", optimizers.DEFAULTS, ids=str)
+def test_extra_arguments_are_ignored_as_in_optax(optimizer):
+    tx = optimizer()
+    arguments = ONE, tx.init(ONE), ONE
+    chex.assert_trees_all_equal(tx.update(*arguments, value=1.0), tx.update(*arguments))

@@ -96,3 +96,58 @@ def test_pickle(dtype):
     ref = pickle.loads(pickle.dumps(ja.Ref(np.ones(2, dtype))))
     assert_array_equal(ref.numpy(), np.ones(2, dtype), strict=True)
     assert_array_equal(ref.assign(np.zeros(2, dtype)), np.zeros(2, dtype))
+
+
+TABLE = np.arange(12.0).reshape(3, 4)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        *(1, -1, None, [], [2, -3], [[0], [1]], [True, False, True], TABLE > 4, np.uint8(2)),
+        *(np.s_[::-1], np.s_[1:, None, -1], np.s_[[0, 2], [1, 3]], np.s_[..., 0], np.int64([2])),
+    ],
+)
+def test_indexing_is_numpys(index):
+    ref, expected = ja.Ref(TABLE), np.float32(TABLE)[index]
+    assert_array_equal(ref[index], expected, strict=True)
+    assert_array_equal(jax.jit(lambda: ref[index])(), expected, strict=True)
+
+
+def test_index_may_be_traced_or_a_ref():
+    ref = ja.Ref(TABLE)
+    assert_array_equal(jax.jit(lambda i: ref[i])(jnp.array([2, -3])), TABLE[[2, 0]])
+    assert jax.jit(lambda i: ref[i, 1])(2) == ref[ja.Ref(2), 1] == 9
+
+
+@pytest.mark.parametrize("index", [3, -4, [0, 7], (0, 4), 1.5, np.array([2**32 + 1]), jnp.array(7)])
+def test_bad_index_is_refused(index):
+    with pytest.raises(IndexError, match=r"^Ref\[index\]: "):
+        ja.Ref(TABLE)[index]
+
+
+def test_equality_compares_values_and_hashing_identity():
+    step, twin = ja.Ref(3), ja.Ref(3)
+    assert_array_equal([step == 3, step == twin, step != 4, step != np.int64(3)], [1, 1, 1, 0])
+    assert_array_equal(ja.Ref([1, 2]) == [1, 3], [True, False])
+    assert step not in (None, "3") and len({step, twin, step}) == 2
+
+
+def test_keywords_of_ported_code():
+    var, accum = ja.Ref([1.0]), ja.Ref([0.0], trainable=False)
+    accum.assign_add([2.0], read_value=False)
+    raw_ops.ResourceApplyMomentum(
+        var=var, accum=accum, lr=1.0, grad=[1.0], momentum=0.5, use_nesterov=None
+    )
+    assert var.numpy() == -1
+
+
+def test_a_numpy_buffer_may_be_refilled_as_soon_as_the_call_returns():
+    memory = np.zeros(2**20 + 16, np.float32)
+    grad = memory[-memory.ctypes.data % 64 // 4 :][: 2**20]  # JAX borrows only aligned memory.
+    var, pure = ja.Ref(grad), jnp.zeros_like(grad)
+    for value in range(1, 21):
+        grad[:] = value
+        raw_ops.ResourceApplyGradientDescent(var=var, alpha=1.0, delta=grad)
+        pure = ja.assign_sub(pure, grad)
+    assert (var.numpy() == -210).all() and (pure == -210).all()

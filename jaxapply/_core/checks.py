@@ -62,16 +62,19 @@ def is_literal(value: Any) -> bool:
 
 
 def _numeric(op: str, name: str, value: Any) -> Any:
-    """A JAX array as it is; anything else that holds numbers as a NumPy array."""
+    """A JAX array as it is; anything else that holds numbers as an array of our own."""
     if isinstance(value, (jax.Array, InPlace)):
         return value
     if hasattr(value, "read_value"):
         remedy = "a mutable variable: pass its `read_value()`, or update a `Ref` with `raw_ops`"
         raise TypeError(must(op, name, "be an array", remedy))
-    if isinstance(value, (*_NUMBER, range)) or hasattr(value, "__array__") or is_literal(value):
+    items = jax.tree.leaves(value, lambda x: type(x) not in (list, tuple))
+    if all(isinstance(x, (*_NUMBER, range)) or hasattr(x, "__array__") for x in items):
+        traced = any(isinstance(x, jax.core.Tracer) for x in items)
         try:
-            result = np.asarray(value)
-        except ValueError:
+            # JAX reads NumPy's memory after the call returns, when the caller may be refilling it.
+            result = jnp.asarray(value) if traced else np.asarray(value).copy()
+        except (TypeError, ValueError):
             raise ValueError(must(op, name, "be rectangular", reprlib.repr(value))) from None
         if kind(result.dtype) != "?":
             return result
@@ -149,6 +152,14 @@ def flag(op: str, name: str, value: Any) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(must(op, name, "be True or False (static under `jit`)", repr(value)))
     return bool(value)
+
+
+def data_type(op: str, name: str, value: Any) -> np.dtype:
+    """A dtype in any spelling. TensorFlow's know their NumPy twin."""
+    try:
+        return np.dtype(getattr(value, "as_numpy_dtype", value))
+    except TypeError:
+        raise TypeError(must(op, name, "be a dtype", repr(value))) from None
 
 
 def choice(op: str, name: str, value: Any, options: tuple[str, ...]) -> None:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from . import checks
-from .launch import caller, launch
+from .launch import InPlace, caller, launch
 from .rule import Flags, Rule
 
 
@@ -23,6 +24,9 @@ def dense(op: str, rule: Rule, arguments: Mapping[str, Any], gradient: str = "gr
     def step(leaves: list[Any]) -> list[Any]:
         states, grads = [], []
         for path, grad, parts in leaves:
+            if type(parts["var"]) in (list, tuple) and not checks.is_literal(parts["var"]):
+                wanted = f"be a sequence of arrays, as `var{path}` is"
+                raise ValueError(checks.must(op, gradient + path, wanted, "one array"))
             var = checks.array(op, "var" + path, parts["var"], rule.kinds)
             like = var.dtype, var.shape
             slots = [checks.operand(op, name + path, parts[name], *like) for name in rule.slots]
@@ -32,7 +36,8 @@ def dense(op: str, rule: Rule, arguments: Mapping[str, Any], gradient: str = "gr
         flags, hypers = rule.settings(op, given, all_complex)
         return launch(_kernel, (rule, flags), states, grads, hypers)
 
-    if isinstance(gradients, Array):  # Walking a tree would be a third of an eager call.
+    if isinstance(trees["var"], (Array, np.ndarray, InPlace)):
+        # Walking a tree would be a third of an eager call.
         (results,) = step([("", gradients, trees)])
     else:
         structure, leaves = checks.aligned(op, gradient, gradients, trees, literals=True)

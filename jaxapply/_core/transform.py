@@ -87,6 +87,11 @@ def transform(
         if not isinstance(state, state_type):
             wanted = f"be the {state_type.__name__} from `init`"
             raise TypeError(checks.must(op, "state", wanted, type(state).__name__))
+        for slot in state_type._field_defaults:  # These slots come with an option.
+            absent = getattr(state, slot) is None
+            if updates is not None and absent == (slot in rule.slots):
+                found = f"one {'without' if absent else 'with'} `{slot}`"
+                raise ValueError(checks.must(op, "state", "come from the same options", found))
         trees = {} if params is None else {"params": params}
         trees |= {slot: getattr(state, slot) for slot in rule.slots}
         structure, leaves = checks.aligned(op, "updates", updates, trees)
@@ -105,7 +110,7 @@ def transform(
         slots = {slot: structure.unflatten([leaf[slot] for leaf in new]) for slot in rule.slots}
         return structure.unflatten([leaf.get("update") for leaf in new]), state_type(count, **slots)
 
-    return optax.GradientTransformation(init, update)
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))
 
 
 def _state_dtype(op: str, dtype: Any) -> np.dtype | None:
@@ -114,7 +119,7 @@ def _state_dtype(op: str, dtype: Any) -> np.dtype | None:
     if isinstance(dtype, Array):  # A dtype is callable, so it was taken for a schedule.
         remedy = 'an array: give `inject_hyperparams` `static_args="state_dtype"`'
         raise TypeError(checks.must(op, "state_dtype", "be a dtype", remedy))
-    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    dtype = jax.dtypes.canonicalize_dtype(checks.data_type(op, "state_dtype", dtype))
     if checks.kind(dtype) != "f":
         raise TypeError(checks.must(op, "state_dtype", "be a floating dtype", dtype))
     return dtype

@@ -1,5 +1,6 @@
 """Builds the transform, the parameters and the state from what a reader finds."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -105,6 +106,9 @@ def _rate_and_count(
     if hasattr(learning_rate, "get_config"):
         wanted = "be a number or an Optax schedule, since JAX cannot trace a Keras schedule"
         raise TypeError(checks.must(OP, "learning_rate", wanted, type(learning_rate).__name__))
+    if callable(learning_rate) and not inspect.signature(learning_rate).parameters:
+        wanted = "be a number or an Optax schedule, which takes the step count"
+        raise TypeError(checks.must(OP, "learning_rate", wanted, "a function of no arguments"))
     rate = reader.number(attribute) if learning_rate is None else learning_rate
 
     count, exact = reader.count()

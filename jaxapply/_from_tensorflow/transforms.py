@@ -57,7 +57,7 @@ def decay_before(
             is_leaf=lambda step: step is None,
         ), state
 
-    return optax.GradientTransformation(inner.init, update)
+    return optax.with_extra_args_support(optax.GradientTransformation(inner.init, update))
 
 
 def keras_adagrad(
@@ -139,4 +139,4 @@ def legacy_nadam(
         updates, new = inner.update(updates, AdamState(state.count, state.m, state.v), params)
         return updates, LegacyNadamState(new.count, new.m, new.v, m_cache)
 
-    return optax.GradientTransformation(init, update)
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))

@@ -117,6 +117,8 @@ def test_bad_arguments():
             run.convert(step=step)
     with pytest.raises(TypeError, match="cannot trace a Keras schedule"):
         run.convert(learning_rate=k3.schedules.CosineDecay(0.1, 10))
+    with pytest.raises(TypeError, match=r"`learning_rate` must .* takes the step count"):
+        run.convert(learning_rate=lambda: 0.1)
 
 
 def test_a_keras_optimizer_restored_before_it_was_built_is_refused(tmp_path):
