@@ -42,6 +42,7 @@ def train(devices):
     opt_state = tx.init(table)  # The slots take the table's sharding.
     for batch in batches(train_ids, train_labels):
         table, opt_state = step(table, opt_state, *jax.device_put(batch, by_rows))
+        table.block_until_ready()  # On JAX 0.10, queued steps can deadlock these CPU devices.
     return table, opt_state
 
 
