@@ -209,6 +209,15 @@ def test_full_size_gradient_is_refused_whatever_the_batch(size):
         ja.update_rows(tx, PARAMS, tx.init(PARAMS), PARAMS, rows)
 
 
+@each("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@each("height", [20, 60])
+def test_table_of_another_height_is_refused(wrap, height):
+    tx, rows = optax.sgd(0.1), wrap(ja.select_rows)(PARAMS, IDS)
+    other = PARAMS | {"wide": np.zeros(height, np.float32)}
+    with pytest.raises(ValueError, match=rf"`params\['wide'\]`.*50 rows, got {height} rows"):
+        wrap(partial(ja.update_rows, tx))(rows.params, tx.init(other), other, rows)
+
+
 def test_small_state_or_parameters_are_refused():
     tx, rows = optax.adam(0.1), ja.select_rows(PARAMS, IDS)
     with pytest.raises(ValueError, match=r"`opt_state.*must come from `tx\.init\(params\)`"):

@@ -17,6 +17,11 @@ from .._core.types import Tree
 _OP = "select_rows"
 
 
+@jax.tree_util.register_static
+class _Heights(tuple[int, ...]):
+    """Stays Python integers when `Rows` crosses a `jit`."""
+
+
 class Rows(NamedTuple):
     """A batch's view of the parameters, from `select_rows`.
 
@@ -28,12 +33,14 @@ class Rows(NamedTuple):
         out_of_range: How many traced ids lay past the end of their table and became padding.
         origins: Shaped like `params`: for each small table, the row that each of its rows came
             from, or -1; None for the other leaves.
+        heights: The height of each full table, in the order of the leaves.
     """
 
     params: Tree
     ids: Tree
     out_of_range: Array
     origins: Tree
+    heights: tuple[int, ...]
 
 
 def select_rows(params: Tree, ids: Tree) -> Rows:
@@ -59,6 +66,7 @@ def select_rows(params: Tree, ids: Tree) -> Rows:
         users.setdefault(_find_table([path for path, _ in with_paths], path), []).append(feature)
 
     origins: list[Any] = [None] * len(leaves)
+    heights: dict[int, int] = {}
     renumbered: dict[int, Array] = {}
     out_of_range = jnp.zeros((), jnp.int32)
     for leaf, group in users.items():
@@ -66,6 +74,7 @@ def select_rows(params: Tree, ids: Tree) -> Rows:
         table = checks.table(_OP, name, leaves[leaf])
         if not len(table):
             raise ValueError(checks.must(_OP, name, "have a row", f"shape {table.shape}"))
+        heights[leaf] = len(table)
         batches = [_checked_ids(*features[feature], len(table)) for feature in group]
         leaves[leaf], origins[leaf], new_ids, too_large = _select(table, batches)
         renumbered |= dict(zip(group, new_ids, strict=True))
@@ -75,6 +84,7 @@ def select_rows(params: Tree, ids: Tree) -> Rows:
         jax.tree.unflatten(ids_structure, [renumbered[i] for i in range(len(features))]),
         out_of_range,
         jax.tree.unflatten(structure, origins),
+        _Heights(heights[leaf] for leaf in sorted(heights)),
     )
 
 

@@ -83,11 +83,11 @@ def update_rows(
 def _origins(params: Tree, rows: Rows) -> dict[int, Array]:
     """The origins of each table, keyed by its position among the leaves of `params`."""
     _, parts = checks.aligned(_OP, "params", params, {"rows.origins": rows.origins})
-    origins = {}
+    origins, heights = {}, iter(rows.heights)
     for key, (path, leaf, part) in enumerate(x for x in parts if x[1] is not None):
         if (origin := part["rows.origins"]) is not None:
-            if len(leaf) == len(origin):
-                wanted = "be the full table that `rows` was selected from"
+            if len(leaf) != (height := next(heights)):
+                wanted = f"be the full table that `rows` was selected from, with {height} rows"
                 raise ValueError(checks.must(_OP, "params" + path, wanted, f"{len(leaf)} rows"))
             origins[key] = origin
     return origins
