@@ -66,7 +66,6 @@ def select_rows(params: Tree, ids: Tree) -> Rows:
         users.setdefault(_find_table([path for path, _ in with_paths], path), []).append(feature)
 
     origins: list[Any] = [None] * len(leaves)
-    heights: dict[int, int] = {}
     renumbered: dict[int, Array] = {}
     out_of_range = jnp.zeros((), jnp.int32)
     for leaf, group in users.items():
@@ -74,7 +73,6 @@ def select_rows(params: Tree, ids: Tree) -> Rows:
         table = checks.table(_OP, name, leaves[leaf])
         if not len(table):
             raise ValueError(checks.must(_OP, name, "have a row", f"shape {table.shape}"))
-        heights[leaf] = len(table)
         batches = [_checked_ids(*features[feature], len(table)) for feature in group]
         leaves[leaf], origins[leaf], new_ids, too_large = _select(table, batches)
         renumbered |= dict(zip(group, new_ids, strict=True))
@@ -84,7 +82,7 @@ def select_rows(params: Tree, ids: Tree) -> Rows:
         jax.tree.unflatten(ids_structure, [renumbered[i] for i in range(len(features))]),
         out_of_range,
         jax.tree.unflatten(structure, origins),
-        _Heights(heights[leaf] for leaf in sorted(heights)),
+        _Heights(len(with_paths[leaf][1]) for leaf in sorted(users)),
     )
 
 
