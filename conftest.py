@@ -7,7 +7,7 @@ import pytest
 
 import jaxapply
 
-collect_ignore = ["tests/witness.py"]  # It needs TensorFlow and has no examples.
+collect_ignore = ["tests/helpers"]  # They have no examples, and some need TensorFlow.
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxapply as ja
-from tests import cases
+from tests.helpers import cases
 
 from . import peers
 from .race import US, Contender, donating, race, settings

@@ -5,7 +5,7 @@ import numpy as np
 import optax
 
 import jaxapply as ja
-from tests import cases, optimizers
+from tests.helpers import cases, optimizers
 
 from . import ops, peers
 from .race import US, Contender, donating, race, settings

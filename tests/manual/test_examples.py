@@ -14,7 +14,7 @@ import numpy as np
 import optax
 import pytest
 
-EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
 
 def output_of(name, directory):

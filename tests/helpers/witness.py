@@ -1,6 +1,6 @@
 """Runs the tables on TensorFlow. As a script, it records the results for the default tests.
 
-python tests/witness.py
+python tests/helpers/witness.py
 """
 
 import cases
