@@ -92,6 +92,7 @@ from ._state_ops import (
     scatter_sub,
     scatter_update,
 )
+from ._step import apply_gradients
 
 # isort: split
 # Last, because it is built from the names above.
@@ -129,6 +130,7 @@ __all__ = [
     "apply_ftrl",
     "apply_ftrl_v2",
     "apply_gradient_descent",
+    "apply_gradients",
     "apply_keras_momentum",
     "apply_momentum",
     "apply_power_sign",

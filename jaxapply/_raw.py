@@ -7,31 +7,48 @@ from typing import Any
 from jax import Array
 
 from ._core import checks
-from ._core.launch import LOCK
-from ._ref import Ref, in_place, read
-from ._state_ops import checked_counter, count_up_to
+from ._core.call import Call
+from ._core.dense import dense_call
+from ._core.rule import Rule
+from ._core.sparse import sparse_call
+from ._ref import LOCK, Ref, overwrite, read
+from ._state_ops import count_call
 
 Op = Callable[..., Any]
+Check = tuple[Callable[..., Call], Any, int]
 
 
-def ref_form(op: str, pure: Op) -> Callable[..., Ref]:
+def dense(rule: Rule) -> Check:
+    return dense_call, rule, 1 + len(rule.slots)
+
+
+def sparse(rule: Rule) -> Check:
+    return sparse_call, rule, 1 + len(rule.slots)
+
+
+def state(check: Callable[..., Call], how: str) -> Check:
+    return check, how, 1
+
+
+def ref_form(op: str, pure: Op, check: Check) -> Callable[..., Ref]:
     """An op that returns the `Ref` it has updated."""
-    return _wrap(op, pure, {}, returns_ref=True)
+    return _wrap(op, pure, check, {}, returns_ref=True)
 
 
-def resource_form(op: str, pure: Op, **defaults: bool) -> Callable[..., None]:
+def resource_form(op: str, pure: Op, check: Check, **defaults: bool) -> Callable[..., None]:
     """An op that returns nothing."""
-    return _wrap(op, pure, defaults)
+    return _wrap(op, pure, check, defaults)
 
 
-def variable_form(op: str, pure: Op, **defaults: bool) -> Callable[..., None]:
+def variable_form(op: str, pure: Op, check: Check, **defaults: bool) -> Callable[..., None]:
     """A resource form that calls its variable `resource` and has no `use_locking`."""
-    return _wrap(op, pure, defaults, variable="resource", without="use_locking")
+    return _wrap(op, pure, check, defaults, variable="resource", without="use_locking")
 
 
 def _wrap(
     op: str,
     pure: Op,
+    check: Check,
     defaults: dict[str, bool],
     *,
     returns_ref: bool = False,
@@ -39,8 +56,7 @@ def _wrap(
     without: str = "duplicates",
 ) -> Op:
     original = inspect.signature(pure)
-    # An op returns exactly the arguments that it updates, and they come first.
-    updated = len(getattr(original.return_annotation, "__args__", [None]))
+    checked, what, updated = check
     first = next(iter(original.parameters))
     keyword = inspect.Parameter.KEYWORD_ONLY
     parameters = [
@@ -62,12 +78,13 @@ def _wrap(
         except TypeError as error:
             raise TypeError(f"{op}: {error}; it takes the keywords {', '.join(names)}") from None
         given = {key: x for key, x in given.items() if x is not None or key not in optional}
-        given.pop("name", None)
+        given = {x.name: x.default for x in parameters if x.name in optional} | given
         refs = [_require_ref(op, name, given.get(name)) for name in names[:updated]]
         _refuse_aliases(op, given)
         with LOCK:  # Reading a `Ref` that stands for a tensor is part of the same atomic call.
-            operands = {name: read(given[name]) for name in names[updated:] if name in given}
-            pure(*(in_place(op, ref) for ref in refs), **operands)
+            ignored = "use_locking", "validate_shape"
+            operands = {name: read(given[name]) for name in names[updated:] if name not in ignored}
+            overwrite(refs, checked(op, what, *(ref.read_value() for ref in refs), **operands))
         return refs[0] if returns_ref else None
 
     call.__name__ = call.__qualname__ = op
@@ -88,7 +105,7 @@ def count(op: str, name: str, ref: Any, limit: int, dtype: Any = None) -> Array:
         raise TypeError(checks.must(op, "T", f"be the variable's dtype {ref.dtype}", dtype))
     with LOCK:
         old = ref.read_value()
-        ref.assign(count_up_to(*checked_counter(op, old, limit)))  # type: ignore[arg-type]
+        ref.assign(count_call(op, old, limit).run())
     return old
 
 
@@ -103,7 +120,7 @@ def _refuse_aliases(op: str, given: dict[str, Any]) -> None:
     seen: dict[int, str] = {}
     for name, value in given.items():
         if isinstance(value, Ref):
-            other = seen.setdefault(id(in_place(op, value).reference), name)
+            other = seen.setdefault(id(value._reference), name)
             if other != name:
                 raise ValueError(
                     checks.must(op, name, "be a Ref of its own", f"the same as `{other}`")

@@ -1,6 +1,8 @@
 """A mutable variable, for code written in TensorFlow's style."""
 
+import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -10,8 +12,12 @@ from jax.core import Tracer
 
 from . import _state_ops
 from ._core import checks
-from ._core.launch import LOCK, InPlace
+from ._core.call import Call
 from ._core.types import DType, Value
+
+# JAX's references lose writes when threads share them. With one lock for all of them, a call on
+# several is atomic and cannot deadlock. It is held to dispatch the work, not until it finishes.
+LOCK = threading.RLock()
 
 
 @jax.tree_util.register_pytree_node_class
@@ -88,7 +94,9 @@ class Ref:
         read_value: bool = True,
     ) -> Self:
         """Overwrites the value, and returns this `Ref`."""
-        _state_ops.assign(in_place("Ref.assign", self), read(value))
+        overwrite(
+            [self], _state_ops.assign_call("Ref.assign", "update", self.read_value(), read(value))
+        )
         return self
 
     def assign_add(
@@ -99,7 +107,9 @@ class Ref:
         read_value: bool = True,
     ) -> Self:
         """Adds `delta`, and returns this `Ref`."""
-        _state_ops.assign_add(in_place("Ref.assign_add", self), read(delta))
+        overwrite(
+            [self], _state_ops.assign_call("Ref.assign_add", "add", self.read_value(), read(delta))
+        )
         return self
 
     def assign_sub(
@@ -110,7 +120,9 @@ class Ref:
         read_value: bool = True,
     ) -> Self:
         """Subtracts `delta`, and returns this `Ref`."""
-        _state_ops.assign_sub(in_place("Ref.assign_sub", self), read(delta))
+        overwrite(
+            [self], _state_ops.assign_call("Ref.assign_sub", "sub", self.read_value(), read(delta))
+        )
         return self
 
     def __getitem__(self, index: Any) -> Array:
@@ -179,9 +191,18 @@ def _index_part(part: Any) -> Any:
     return np.array(part) if np.size(part) else np.zeros(np.shape(part), int)
 
 
-def in_place(op: str, ref: Ref) -> Any:
-    """What to pass to a pure op, in place of an array, to have it overwrite `ref`."""
-    return InPlace(op, ref._reference)
+def overwrite(refs: list[Ref], call: Call) -> None:
+    """Runs a call that was checked on the values of `refs`, in place."""
+    references = jax.tree.unflatten(jax.tree.structure(call.state), [x._reference for x in refs])
+    with LOCK:
+        _overwrite(call.kernel, call.static, references, call.operands)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _overwrite(kernel: Any, static: Any, references: Any, operands: Any) -> None:
+    new = kernel(*static, jax.tree.map(lambda reference: reference[...], references), *operands)
+    for reference, value in zip(jax.tree.leaves(references), jax.tree.leaves(new), strict=True):
+        reference[...] = value
 
 
 def read(value: Any) -> Any:

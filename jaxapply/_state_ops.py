@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from ._core import checks
+from ._core.call import Call
 from ._core.indexing import narrow, put, replicate, take
-from ._core.launch import caller, launch
 from ._core.repeats import leaders
 from ._core.sparse import in_sequence
 from ._core.types import Value
@@ -28,37 +28,43 @@ _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
 _NATIVE_SCATTERS = {"add": "add", "sub": "subtract", "min": "min", "max": "max"}
 
 
-def _assign(op: str, how: str, ref: Any, value: Any, kinds: str) -> Array:
-    op = caller(op, ref)
-    ref = checks.array(op, "ref", ref, kinds)
-    return launch(_COMBINE[how], (), ref, checks.operand(op, "value", value, ref.dtype, ref.shape))
+def _kinds(how: str, *, logical: bool = False) -> str:
+    """The kinds of dtype that TensorFlow has a kernel for."""
+    return "if" if how in ("min", "max") else "bifc" if logical or how == "update" else "ifc"
 
 
-def _scatter(op: str, how: str, ref: Any, indices: Any, updates: Any, kinds: str) -> Array:
-    op = caller(op, ref)
-    ref = checks.table(op, "ref", ref, kinds)
+def assign_call(op: str, how: str, ref: Any, value: Any) -> Call:
+    """The checked call that combines `ref` with `value` by `how`."""
+    ref = checks.array(op, "ref", ref, _kinds(how))
+    return Call(_COMBINE[how], (), ref, (checks.operand(op, "value", value, ref.dtype, ref.shape),))
+
+
+def scatter_call(op: str, how: str, ref: Any, indices: Any, updates: Any) -> Call:
+    """The checked call that combines rows of `ref` with `updates` by `how`."""
+    ref = checks.table(op, "ref", ref, _kinds(how))
     ids = checks.indices(op, "indices", checks.integers(op, "indices", indices), ref.shape[0])
     updates = checks.operand(op, "updates", updates, ref.dtype, ids.shape + ref.shape[1:], ())
     if how == "div" and (known := checks.concrete(updates)) is not None and (known == 0).any():
         raise ValueError(checks.must(op, "updates", "be non-zero", "a zero divisor"))
-    return launch(_scatter_kernel, (how, 1), ref, ids, updates)
+    return Call(_scatter_kernel, (how, 1), ref, (ids, updates))
 
 
-def _scatter_nd(
-    op: str, how: str, ref: Any, indices: Any, updates: Any, kinds: str, policy: str
-) -> Array:
-    op = caller(op, ref)
-    checks.choice(op, "bad_indices_policy", policy, ("", "DEFAULT", "ERROR", "IGNORE"))
-    ref = checks.table(op, "ref", ref, kinds)
+def scatter_nd_call(
+    op: str, how: str, ref: Any, indices: Any, updates: Any, bad_indices_policy: str = ""
+) -> Call:
+    """The checked call that combines slices of `ref` with `updates` by `how`."""
+    checks.choice(op, "bad_indices_policy", bad_indices_policy, ("", "DEFAULT", "ERROR", "IGNORE"))
+    ref = checks.table(op, "ref", ref, _kinds(how, logical=True))
     ids = checks.integers(op, "indices", indices)
     # TensorFlow takes a vector for row numbers but drops all after the first, so more is ambiguous.
     *batch, depth = (*ids.shape, 1) if ids.shape in ((), (0,), (1,)) else ids.shape
     if not (batch and 1 <= depth <= len(ref.shape)):
         wanted = f"have a last axis of length 1 to {len(ref.shape)}, and another before it"
         raise ValueError(checks.must(op, "indices", wanted, f"shape {ids.shape}"))
-    ids = checks.indices(op, "indices", ids, np.array(ref.shape[:depth]), skip=policy == "IGNORE")
+    skip = bad_indices_policy == "IGNORE"
+    ids = checks.indices(op, "indices", ids, np.array(ref.shape[:depth]), skip=skip)
     updates = checks.operand(op, "updates", updates, ref.dtype, (*batch, *ref.shape[depth:]))
-    return launch(_scatter_kernel, (how, depth), ref, ids, updates)
+    return Call(_scatter_kernel, (how, depth), ref, (ids, updates))
 
 
 def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Array) -> Array:
@@ -87,7 +93,7 @@ def assign(
     ref: Value, value: Value, *, validate_shape: bool = True, use_locking: bool = True
 ) -> Array:
     """Returns `value` as the new `ref`. Shapes must agree, whatever `validate_shape` is."""
-    return _assign("assign", "update", ref, value, "bifc")
+    return assign_call("assign", "update", ref, value).run()
 
 
 def assign_add(ref: Value, value: Value, *, use_locking: bool = False) -> Array:
@@ -97,12 +103,12 @@ def assign_add(ref: Value, value: Value, *, use_locking: bool = False) -> Array:
         >>> ja.assign_add([1, 2], [10, 20])
         Array([11, 22], dtype=int32)
     """
-    return _assign("assign_add", "add", ref, value, "ifc")
+    return assign_call("assign_add", "add", ref, value).run()
 
 
 def assign_sub(ref: Value, value: Value, *, use_locking: bool = False) -> Array:
     """Returns `ref - value`, which must agree in shape and dtype. Integers wrap around."""
-    return _assign("assign_sub", "sub", ref, value, "ifc")
+    return assign_call("assign_sub", "sub", ref, value).run()
 
 
 def scatter_update(
@@ -117,22 +123,22 @@ def scatter_update(
         >>> ja.scatter_update([0, 0, 0], [2, 0, 2], [7, 8, 9])
         Array([8, 0, 9], dtype=int32)
     """
-    return _scatter("scatter_update", "update", ref, indices, updates, "bifc")
+    return scatter_call("scatter_update", "update", ref, indices, updates).run()
 
 
 def scatter_add(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
     """Like `scatter_update`, but adds to the rows. Duplicates compound."""
-    return _scatter("scatter_add", "add", ref, indices, updates, "ifc")
+    return scatter_call("scatter_add", "add", ref, indices, updates).run()
 
 
 def scatter_sub(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
     """Like `scatter_update`, but subtracts from the rows. Duplicates compound."""
-    return _scatter("scatter_sub", "sub", ref, indices, updates, "ifc")
+    return scatter_call("scatter_sub", "sub", ref, indices, updates).run()
 
 
 def scatter_mul(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
     """Like `scatter_update`, but multiplies the rows. Duplicates compound."""
-    return _scatter("scatter_mul", "mul", ref, indices, updates, "ifc")
+    return scatter_call("scatter_mul", "mul", ref, indices, updates).run()
 
 
 def scatter_div(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
@@ -144,17 +150,17 @@ def scatter_div(ref: Value, indices: Value, updates: Value, *, use_locking: bool
         >>> ja.scatter_div([-7, 7], [0], 2)
         Array([-3,  7], dtype=int32)
     """
-    return _scatter("scatter_div", "div", ref, indices, updates, "ifc")
+    return scatter_call("scatter_div", "div", ref, indices, updates).run()
 
 
 def scatter_min(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
     """Like `scatter_update`, but keeps the smaller value. A NaN in `updates` is ignored."""
-    return _scatter("scatter_min", "min", ref, indices, updates, "if")
+    return scatter_call("scatter_min", "min", ref, indices, updates).run()
 
 
 def scatter_max(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
     """Like `scatter_update`, but keeps the larger value. A NaN in `updates` is ignored."""
-    return _scatter("scatter_max", "max", ref, indices, updates, "if")
+    return scatter_call("scatter_max", "max", ref, indices, updates).run()
 
 
 def scatter_nd_update(
@@ -176,9 +182,9 @@ def scatter_nd_update(
         [[0 7]
          [8 0]]
     """
-    return _scatter_nd(
-        "scatter_nd_update", "update", ref, indices, updates, "bifc", bad_indices_policy
-    )
+    return scatter_nd_call(
+        "scatter_nd_update", "update", ref, indices, updates, bad_indices_policy
+    ).run()
 
 
 def scatter_nd_add(
@@ -190,7 +196,7 @@ def scatter_nd_add(
     bad_indices_policy: str = "",
 ) -> Array:
     """Like `scatter_nd_update`, but adds; on bools, OR. Duplicates compound."""
-    return _scatter_nd("scatter_nd_add", "add", ref, indices, updates, "bifc", bad_indices_policy)
+    return scatter_nd_call("scatter_nd_add", "add", ref, indices, updates, bad_indices_policy).run()
 
 
 def scatter_nd_sub(
@@ -202,7 +208,7 @@ def scatter_nd_sub(
     bad_indices_policy: str = "",
 ) -> Array:
     """Like `scatter_nd_update`, but subtracts; on bools, XOR. Duplicates compound."""
-    return _scatter_nd("scatter_nd_sub", "sub", ref, indices, updates, "bifc", bad_indices_policy)
+    return scatter_nd_call("scatter_nd_sub", "sub", ref, indices, updates, bad_indices_policy).run()
 
 
 def scatter_nd_min(
@@ -214,7 +220,7 @@ def scatter_nd_min(
     bad_indices_policy: str = "",
 ) -> Array:
     """Like `scatter_nd_update`, but keeps the smaller value. A NaN in `updates` is ignored."""
-    return _scatter_nd("scatter_nd_min", "min", ref, indices, updates, "if", bad_indices_policy)
+    return scatter_nd_call("scatter_nd_min", "min", ref, indices, updates, bad_indices_policy).run()
 
 
 def scatter_nd_max(
@@ -226,7 +232,7 @@ def scatter_nd_max(
     bad_indices_policy: str = "",
 ) -> Array:
     """Like `scatter_nd_update`, but keeps the larger value. A NaN in `updates` is ignored."""
-    return _scatter_nd("scatter_nd_max", "max", ref, indices, updates, "if", bad_indices_policy)
+    return scatter_nd_call("scatter_nd_max", "max", ref, indices, updates, bad_indices_policy).run()
 
 
 def count_up_to(ref: Value, limit: int) -> Array:
@@ -238,11 +244,11 @@ def count_up_to(ref: Value, limit: int) -> Array:
         >>> print(ja.count_up_to(2, 3))
         3
     """
-    return launch(_count, (), *checked_counter("count_up_to", ref, limit))
+    return count_call("count_up_to", ref, limit).run()
 
 
-def checked_counter(op: str, ref: Any, limit: Any) -> tuple[Array, Array]:
-    """The arguments of `count_up_to`, if it may go ahead."""
+def count_call(op: str, ref: Any, limit: Any) -> Call:
+    """The checked call of `count_up_to`, if it may go ahead."""
     ref = checks.array(op, "ref", ref, "i")
     if ref.shape:
         raise ValueError(checks.must(op, "ref", "be a scalar", f"shape {ref.shape}"))
@@ -253,7 +259,7 @@ def checked_counter(op: str, ref: Any, limit: Any) -> tuple[Array, Array]:
     limit = checks.operand(op, "limit", limit, ref.dtype, ())
     if count is not None and end is not None and count >= limit:
         raise ValueError(checks.must(op, "ref", f"be below the limit {limit}", count))
-    return ref, limit
+    return Call(_count, (), ref, (limit,))
 
 
 def _count(count: Array, limit: Array) -> Array:

@@ -12,8 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .launch import InPlace
-
 _KINDS = {"b": "bool", "i": "integer", "f": "floating", "c": "complex"}
 _NUMBER = (int, float, complex, np.generic)
 
@@ -63,7 +61,7 @@ def is_literal(value: Any) -> bool:
 
 def _numeric(op: str, name: str, value: Any) -> Any:
     """A JAX array as it is; anything else that holds numbers as an array of our own."""
-    if isinstance(value, (jax.Array, InPlace)):
+    if isinstance(value, jax.Array):
         return value
     if hasattr(value, "read_value"):
         remedy = "a mutable variable: pass its `read_value()`, or update a `Ref` with `raw_ops`"
@@ -93,13 +91,24 @@ def _convert(op: str, name: str, value: Any, dtype: np.dtype) -> Any:
 
 def array(op: str, name: str, value: Any, kinds: str = "bifc") -> Any:
     """A variable: an array whose dtype is of one of `kinds`."""
-    value = _numeric(op, name, value)
-    if kind(value.dtype) not in kinds:
-        allowed = " or ".join(_KINDS[key] for key in kinds)
-        raise TypeError(must(op, name, f"have a dtype that is {allowed}", value.dtype))
+    value = _of_kind(op, name, _numeric(op, name, value), kinds)
     if isinstance(value, np.ndarray):
         dtype = jax.dtypes.canonicalize_dtype(value.dtype)
         return value if dtype == value.dtype else _convert(op, name, value, dtype)
+    return value
+
+
+def template(op: str, name: str, value: Any, kinds: str) -> Any:
+    """A variable, or anything that has its shape and dtype, such as a `ShapeDtypeStruct`."""
+    if isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "shape"):
+        return _of_kind(op, name, value, kinds)
+    return array(op, name, value, kinds)
+
+
+def _of_kind(op: str, name: str, value: Any, kinds: str) -> Any:
+    if kind(value.dtype) not in kinds:
+        allowed = " or ".join(_KINDS[key] for key in kinds)
+        raise TypeError(must(op, name, f"have a dtype that is {allowed}", value.dtype))
     return value
 
 

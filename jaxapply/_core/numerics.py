@@ -13,6 +13,17 @@ def wide(dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if np.dtype(dtype).itemsize < 4 else dtype)
 
 
+def round_square(x: Array, dtype: Any) -> Array:
+    """`x` in `dtype`, and still positive if it was, since the next step divides by its root.
+
+    The square of an ordinary gradient is too small for float16, although the gradient is not.
+    """
+    if dtype == jnp.float16:
+        least = float(jnp.finfo(dtype).smallest_subnormal)
+        x = jnp.where((x > 0) & (x < least), least, x)
+    return x.astype(dtype)
+
+
 def mix(average: Array, sample: Array, decay: Array) -> Array:
     """A moving average, rounded as TensorFlow's Adam and RMSProp round it."""
     return average + (sample - average) * (1 - decay)

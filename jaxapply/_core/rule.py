@@ -1,70 +1,43 @@
-"""A rule is an optimizer's maths on one array, written as assignments in order."""
+"""A rule is an optimizer's maths on one array, as a plain function."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from . import checks
 from .indexing import shard_like
-from .numerics import wide
-from .staging import after, specialise
+from .numerics import round_square, wide
 
 Flags = tuple[tuple[str, bool], ...]
 Limits = Mapping[str, checks.Limit]
 
 
-class Step:
-    """The arrays of one update as attributes: `var`, `grad` and each slot by its name.
-
-    A rule assigns each slot once, and moves the variable with `descend` or by assigning `var`.
-    """
-
-    var: Array
-
-    def __init__(self, values: dict[str, Array], staged: bool) -> None:
-        vars(self).update(_values=values, _staged=staged, _last=None, _skip=None)
-
-    def __getattr__(self, name: str) -> Array:
-        own = vars(self)
-        value, last = own["_values"][name], own["_last"]
-        return value if last is None or last is value else after(value, last)
-
-    def __setattr__(self, name: str, value: Array) -> None:
-        own = vars(self)
-        if own["_skip"] is not None:
-            value = jnp.where(own["_skip"], getattr(self, name), value)
-        own["_values"][name] = value
-        if own["_staged"]:
-            own["_last"] = value
-
-    def descend(self, amount: Array) -> None:
-        """Subtracts `amount` from the variable, which a transform then does not need."""
-        if "var" in vars(self)["_values"]:
-            self.var = self.var - amount
-        else:
-            self.update = -amount
-
-    def skip_if(self, condition: Array) -> None:
-        """Makes the assignments that follow do nothing when `condition` holds."""
-        vars(self)["_skip"] = condition
-
-
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """A function `(step, hyperparameters..., *, flags...)` with what the runners must know."""
+    """A function, with what the runners must know about it.
 
-    apply: Callable[..., None]
-    slots: tuple[str, ...]
-    flags: frozenset[str]
-    kinds: str
-    reads_var: bool
-    staged: bool
-    limits: Callable[..., Limits]
-    usual: Mapping[str, float]
+    Attributes:
+        apply: From `(grad, *slots, **settings)`, computes `(update, *slots)`.
+        slots: The names of the slots, in the op's order.
+        squares: The slots that hold squared gradients, which must not round to zero.
+        flags: The settings that choose a formula. The others are traced.
+        kinds: "f" for floating variables, "fc" if complex ones work too.
+        reads_var: `apply` takes the variable before `grad`, and returns the new one for `update`.
+        limits: Given the flags, the ranges that the op enforces.
+    """
+
+    apply: Callable[..., tuple[Array, ...]]
+    slots: tuple[str, ...] = ()
+    squares: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+    kinds: str = "f"
+    reads_var: bool = False
+    limits: Callable[..., Limits] = lambda **flags: {}
 
     def settings(
         self, op: str, given: Mapping[str, Any], allow_complex: bool
@@ -78,82 +51,47 @@ class Rule:
             if key not in flags
         }
 
+    @partial(jax.jit, static_argnums=(0, 1))  # So that leaves of one shape are traced once.
     def step(
+        self, flags: Flags, hypers: Mapping[str, Any], state: Sequence[Array], grad: Array
+    ) -> tuple[Array, ...]:
+        """The new variable and slots, computed wide and rounded once."""
+        var, *slots = state
+        new, *slots = self._evaluate(flags, hypers, var, slots, grad)
+        new = new if self.reads_var else var.astype(new.dtype) + new
+        return new.astype(var.dtype), *slots
+
+    @partial(jax.jit, static_argnums=(0, 1))
+    def update(
         self,
         flags: Flags,
         hypers: Mapping[str, Any],
-        state: Sequence[Array],
+        var: Array | None,
+        slots: Sequence[Array],
         grad: Array,
-        in_place: bool = False,
     ) -> tuple[Array, ...]:
-        """`evaluate` for an op, whose state is the variable and then the slots."""
-        names = "var", *self.slots
-        new = self.evaluate(
-            flags, dict(zip(names, state, strict=True), grad=grad), hypers, in_place
+        """Optax's update, in the dtype of `grad`, and the new slots. `var` is for `reads_var`."""
+        new, *slots = self._evaluate(flags, hypers, var, slots, grad)
+        update = new if var is None else new - var.astype(new.dtype)
+        return update.astype(grad.dtype), *slots
+
+    def _evaluate(
+        self,
+        flags: Flags,
+        hypers: Mapping[str, Any],
+        var: Array | None,
+        slots: Sequence[Array],
+        grad: Array,
+    ) -> list[Array]:
+        arrays = [x for x in (var, *slots, grad) if x is not None]
+        dtype = jnp.result_type(*(wide(x.dtype) for x in arrays))
+        inputs = (var, grad, *slots) if self.reads_var and var is not None else (grad, *slots)
+        first, *new = self.apply(
+            *(shard_like(x, arrays[0]).astype(dtype) for x in inputs),
+            **{key: jnp.asarray(x).astype(dtype) for key, x in hypers.items()},
+            **dict(flags),
         )
-        return tuple(new[name] for name in names)
-
-    def evaluate(
-        self, flags: Flags, arrays: Mapping[str, Array], hypers: Mapping[str, Any], in_place: bool
-    ) -> dict[str, Array]:
-        """One step on `arrays`, computed wide and rounded once.
-
-        The result has the new slots, and the new `var`. If the arrays have `params` instead of
-        `var`, or neither, it has the `update` to add. `in_place` orders the work for big arrays.
-        """
-        dtype = jnp.result_type(*(wide(x.dtype) for x in arrays.values()))
-        hypers = {key: jnp.asarray(x).astype(dtype) for key, x in hypers.items()}
-        owner = next(arrays[key] for key in ("var", *self.slots, "params", "grad") if key in arrays)
-        arrays = {key: shard_like(x, owner) for key, x in arrays.items()}
-        outputs = ["var" if "var" in arrays else "update", *reversed(self.slots)]
-
-        def run(inputs: Mapping[str, Array], hypers: Any, staged: bool) -> dict[str, Array]:
-            values = {key: x.astype(dtype) for key, x in inputs.items()}
-            if "params" in values:
-                values["var"] = values["params"]
-            self.apply(Step(values, staged), **hypers, **dict(flags))
-            if "params" in values:
-                values["update"] = values["var"] - values["params"]
-            return {
-                key: values[key].astype(arrays.get(key, arrays["grad"]).dtype) for key in outputs
-            }
-
-        def run_for_each_output(hypers: Any) -> dict[str, Array]:
-            # A rounded slot is no use to the next loop, so each output starts again from the old
-            # values. A slot feeds those listed after it, so the last is overwritten first.
-            new, inputs = {}, arrays
-            for key in outputs:
-                new[key] = run(inputs, hypers, False)[key]
-                inputs = {name: after(x, new[key]) for name, x in arrays.items()}
-            return new
-
-        if in_place and any(arrays[slot].dtype != dtype for slot in self.slots):
-            return specialise(run_for_each_output, hypers, self.usual)
-        return run(arrays, hypers, in_place and self.staged)
-
-
-def rule(
-    *slots: str,
-    kinds: str = "f",
-    reads_var: bool = False,
-    staged: bool = False,
-    limits: Callable[..., Limits] = lambda **flags: {},
-    usual: Mapping[str, float] = {},
-) -> Callable[[Callable[..., None]], Rule]:
-    """Declares a rule. Its keyword-only parameters are static flags; the others are traced.
-
-    Args:
-        slots: Names of the slots, in the op's order.
-        kinds: "f" for floating variables, "fc" if complex ones work too.
-        reads_var: The rule assigns `var` instead of calling `descend`.
-        staged: The rule reads a slot's old value after its first assignment, or needs the same
-            intermediate twice, so its assignments must be kept apart and in order.
-        limits: Given the flags, the ranges that the op enforces.
-        usual: Values of hyperparameters at which the rule is much cheaper.
-    """
-
-    def declare(apply: Callable[..., None]) -> Rule:
-        flags = frozenset(inspect.getfullargspec(apply).kwonlyargs)
-        return Rule(apply, slots, flags, kinds, reads_var, staged, limits, usual)
-
-    return declare
+        return [first] + [
+            round_square(x, old.dtype) if name in self.squares else x.astype(old.dtype)
+            for name, x, old in zip(self.slots, new, slots, strict=True)
+        ]

@@ -1,6 +1,6 @@
 """The runner for `sparse_apply_*`: a rule on the listed rows alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,34 +9,43 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import checks
+from .call import Call
 from .indexing import narrow, put, replicate, take, vary_like
-from .launch import caller, launch
 from .numerics import wide
 from .repeats import leaders
 from .rule import Flags, Rule
-from .staging import specialise
 from .types import Duplicates
 
 RowStep = Callable[[Sequence[Array], Array], Sequence[Array]]
 
 
-def sparse(op: str, rule: Rule, arguments: Mapping[str, Any]) -> Any:
-    """Runs `rule` on an op's `arguments`; returns the variable, or a tuple of it and the slots."""
-    given = dict(arguments)
-    del given["use_locking"]
-    op = caller(op, given["var"])
-    var = checks.table(op, "var", given.pop("var"), rule.kinds)
-    slots = [checks.operand(op, name, given.pop(name), var.dtype, var.shape) for name in rule.slots]
-    ids = checks.integers(op, "indices", given.pop("indices"))
+def sparse(op: str, rule: Rule, *state: Any, **arguments: Any) -> Any:
+    """Steps `state`, the variable and its slots. Returns a tuple of them, or the variable alone."""
+    new = sparse_call(op, rule, *state, **arguments).run()
+    return new if rule.slots else new[0]
+
+
+def sparse_call(
+    op: str,
+    rule: Rule,
+    *state: Any,
+    grad: Any,
+    indices: Any,
+    duplicates: Duplicates = "sequential",
+    **settings: Any,
+) -> Call:
+    """The checked step on the rows `indices` of one variable and its slots."""
+    var = checks.table(op, "var", state[0], rule.kinds)
+    named = zip(rule.slots, state[1:], strict=True)
+    slots = [checks.operand(op, name, x, var.dtype, var.shape) for name, x in named]
+    ids = checks.integers(op, "indices", indices)
     if ids.ndim != 1:
         raise ValueError(checks.must(op, "indices", "have rank 1", f"shape {ids.shape}"))
     ids = checks.indices(op, "indices", ids, var.shape[0])
-    grad = checks.operand(op, "grad", given.pop("grad"), var.dtype, ids.shape + var.shape[1:])
-    duplicates = given.pop("duplicates")
+    grad = checks.operand(op, "grad", grad, var.dtype, ids.shape + var.shape[1:])
     checks.choice(op, "duplicates", duplicates, tuple(_DUPLICATES))
-    flags, hypers = rule.settings(op, given, checks.kind(var.dtype) == "c")
-    new = launch(_kernel, (rule, flags, duplicates), (var, *slots), ids, grad, hypers)
-    return new if slots else new[0]
+    flags, hypers = rule.settings(op, settings, checks.kind(var.dtype) == "c")
+    return Call(_kernel, (rule, flags, duplicates), (var, *slots), (ids, grad, hypers))
 
 
 def _kernel(
@@ -52,8 +61,7 @@ def _kernel(
         return tables
     index = (narrow(replicate(ids, tables[0]), len(tables[0])),)
     rows, grad = [take(table, index) for table in tables], replicate(grad, tables[0])
-    combine = partial(_DUPLICATES[duplicates], rows=rows, operands=grad, leader=leaders(index))
-    new = specialise(lambda hypers: combine(partial(rule.step, flags, hypers)), hypers, rule.usual)
+    new = _DUPLICATES[duplicates](partial(rule.step, flags, hypers), rows, grad, leaders(index))
     # Every occurrence has its row's final value, so the order of the writes is free.
     return tuple(put(table, index, x) for table, x in zip(tables, new, strict=True))
 

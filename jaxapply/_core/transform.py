@@ -10,72 +10,75 @@ import numpy as np
 import optax
 from jax import Array
 
+from .._native import fuse
 from . import checks
 from .numerics import wide
 from .rule import Flags, Rule
-from .types import Tree
+from .types import DType, Tree
 
-Derive = Callable[[dict[str, Array], Array], dict[str, Array]]
+Derive = Callable[..., dict[str, Array]]
 
-# Factories speak Optax's language and rules speak TensorFlow's.
-_RULE_NAMES = {
-    "learning_rate": "lr",
-    "b1": "beta1",
-    "b2": "beta2",
-    "decay": "rho",
-    "eps": "epsilon",
-    "nesterov": "use_nesterov",
-}
+
+def hyper(op: str, name: str, value: Any, limit: checks.Limit | None = None) -> Any:
+    """A factory's argument, checked: a number now, and a schedule at each step."""
+    if callable(value):
+        return lambda count: number(op, name, value(count), limit)
+    return number(op, name, value, limit)
+
+
+def number(op: str, name: str, value: Any, limit: checks.Limit | None = None) -> Any:
+    """A factory's argument that cannot be a schedule, checked."""
+    # `inject_hyperparams` gives real numbers the dtype of complex parameters.
+    value = value.real if isinstance(value, Array) and jnp.iscomplexobj(value) else value
+    return checks.scalar(op, name, value, limit)
 
 
 def transform(
     op: str,
     rule: Rule,
     state_type: Any,
-    arguments: Mapping[str, Any],
+    learning_rate: Any,
     *,
-    starts: Mapping[str, str] = {},
-    limits: Mapping[str, checks.Limit] = {},
+    state_dtype: DType = None,
+    starts: Mapping[str, Any] = {},
     derive: Derive | None = None,
+    **settings: Any,
 ) -> optax.GradientTransformation:
-    """Builds the transform that a factory's `arguments` describe.
+    """Builds the transform for a factory.
 
     Args:
         op: The factory's name.
         rule: The maths.
         state_type: A named tuple of `count` and the rule's slots.
-        arguments: Hyperparameters or schedules of them, flags, and any `state_dtype`.
-        starts: For each slot that does not start at 0, the argument that it starts at.
-        limits: The ranges of arguments.
-        derive: From the hyperparameters and the step's number (from 1), those that the rule takes.
+        learning_rate: The rule's `lr`: a number or a schedule.
+        state_dtype: The dtype of the slots; by default, the parameters'.
+        starts: The first value of each slot that does not start at 0.
+        derive: From the step's number (from 1) and the hyperparameters, those that the rule takes.
             It keys the `jit` cache, so it must be a module-level function.
+        settings: The rule's flags, and its hyperparameters or schedules of them. Pass one through
+            `hyper` first if the factory has another name for it.
     """
-
-    def number(name: str, value: Any) -> Any:
-        # `inject_hyperparams` gives real numbers the dtype of complex parameters.
-        value = value.real if isinstance(value, Array) and jnp.iscomplexobj(value) else value
-        return checks.scalar(op, name, value, limits.get(name))
-
-    given = dict(arguments)
-    state_dtype = _state_dtype(op, given.pop("state_dtype", None))
-    start = {slot: number(name, given.pop(name)) for slot, name in starts.items()}
+    slot_dtype = _state_dtype(op, state_dtype)
     flags = tuple(
-        (_RULE_NAMES.get(name, name), checks.flag(op, name, given.pop(name)))
-        for name in list(given)
-        if _RULE_NAMES.get(name, name) in rule.flags
+        (key, checks.flag(op, key, x)) for key, x in settings.items() if key in rule.flags
     )
-    given = {name: x if callable(x) else number(name, x) for name, x in given.items()}
+    limits = rule.limits(**dict(flags))
+    given = {"lr": hyper(op, "learning_rate", learning_rate, limits.get("lr"))} | {
+        key: hyper(op, key, x, limits.get(key))
+        for key, x in settings.items()
+        if key not in rule.flags
+    }
 
     def init(params: Tree) -> Any:
         def full(value: Any, path: Any, param: Any) -> Array:
-            param = checks.array(op, "params" + jax.tree_util.keystr(path), param, rule.kinds)
-            dtype = state_dtype or param.dtype
+            param = checks.template(op, "params" + jax.tree_util.keystr(path), param, rule.kinds)
+            dtype = slot_dtype or jax.dtypes.canonicalize_dtype(param.dtype)
             if checks.kind(param.dtype) == "c":
                 dtype = jnp.promote_types(dtype, jnp.complex64)
             return jnp.full_like(param, value, dtype)
 
         slots = {
-            slot: jax.tree.map_with_path(partial(full, start.get(slot, 0)), params)
+            slot: jax.tree.map_with_path(partial(full, starts.get(slot, 0)), params)
             for slot in rule.slots
         }
         return state_type(count=jnp.zeros((), jnp.int32), **slots)
@@ -96,17 +99,19 @@ def transform(
         trees |= {slot: getattr(state, slot) for slot in rule.slots}
         structure, leaves = checks.aligned(op, "updates", updates, trees)
         arrays = [
-            _checked(op, rule, state_dtype, path, grad, parts)
+            _checked(op, rule, slot_dtype, path, grad, parts)
             for path, grad, parts in leaves
             if grad is not None
         ]
-        hypers = {
-            _RULE_NAMES.get(name, name): number(name, x(state.count)) if callable(x) else x
-            for name, x in given.items()
-        }
+        hypers = {name: x(state.count) if callable(x) else x for name, x in given.items()}
         count, stepped = _kernel(rule, flags, derive, state.count, arrays, hypers)
         stepped = iter(stepped)
-        new = [parts if grad is None else next(stepped) for _, grad, parts in leaves]
+        new = [
+            parts
+            if grad is None
+            else dict(zip(("update", *rule.slots), next(stepped), strict=True))
+            for _, grad, parts in leaves
+        ]
         slots = {slot: structure.unflatten([leaf[slot] for leaf in new]) for slot in rule.slots}
         return structure.unflatten([leaf.get("update") for leaf in new]), state_type(count, **slots)
 
@@ -127,8 +132,8 @@ def _state_dtype(op: str, dtype: Any) -> np.dtype | None:
 
 def _checked(
     op: str, rule: Rule, state_dtype: np.dtype | None, path: str, grad: Any, parts: dict[str, Any]
-) -> dict[str, Any]:
-    """The arrays that the rule needs for one leaf."""
+) -> tuple[Any, list[Any], Any]:
+    """The variable, if the rule reads it, the slots and the gradient of one leaf."""
     arrays = {name: checks.array(op, name + path, x, rule.kinds) for name, x in parts.items()}
     # Slots in a dtype of their own say nothing about the parameter's.
     witness = arrays.get(
@@ -145,9 +150,7 @@ def _checked(
         if checks.kind(x.dtype) != checks.kind(grad.dtype):
             wanted = f"be real or complex like `{name}{path}`, which is {x.dtype}"
             raise TypeError(checks.must(op, "updates" + path, wanted, grad.dtype))
-    if not rule.reads_var:
-        arrays.pop("params", None)
-    return {**arrays, "grad": grad}
+    return arrays["params"] if rule.reads_var else None, [arrays[x] for x in rule.slots], grad
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -156,7 +159,7 @@ def _kernel(
     flags: Flags,
     derive: Derive | None,
     count: Array,
-    leaves: list[dict[str, Array]],
+    leaves: list[tuple[Array | None, list[Array], Array]],
     hypers: dict[str, Any],
 ) -> tuple[Any, Any]:
     count = jnp.asarray(optax.safe_increment(count))
@@ -165,5 +168,12 @@ def _kernel(
         double = any(jnp.finfo(x.dtype).bits == 64 for x in jax.tree.leaves(leaves))
         dtype = jnp.float64 if double else jnp.float32
         hypers = {name: jnp.asarray(x).astype(dtype) for name, x in hypers.items()}
-        hypers = derive(hypers, count.astype(dtype))
-    return count, [rule.evaluate(flags, arrays, hypers, in_place=True) for arrays in leaves]
+        hypers = derive(count.astype(dtype), **hypers)
+
+    def step(slots: list[list[Array]]) -> tuple[list[Any], list[Array]]:
+        pairs = zip(leaves, slots, strict=True)
+        new = [rule.update(flags, hypers, var, old, grad) for (var, _, grad), old in pairs]
+        return [x[1:] for x in new], [x[0] for x in new]
+
+    slots, updates = fuse(step, [slots for _, slots, _ in leaves])
+    return count, [(update, *new) for update, new in zip(updates, slots, strict=True)]

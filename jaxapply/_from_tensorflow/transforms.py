@@ -9,7 +9,7 @@ from jax import Array
 
 from .._core import checks
 from .._core.numerics import ema, sqrt
-from .._core.rule import Step, rule
+from .._core.rule import Rule
 from .._core.transform import transform
 from .._core.types import ScalarOrSchedule, Tree
 from .._optimizers.adagrad import adagrad
@@ -67,17 +67,16 @@ def keras_adagrad(
     return adagrad(learning_rate, initial_accumulator_value + eps)
 
 
-@rule("ms")
-def _rmsprop(s: Step, lr: Array, rho: Array, epsilon: Array) -> None:
-    s.ms = ema(s.ms, s.grad**2, rho)
-    s.descend(lr * s.grad / (sqrt(s.ms) + epsilon))
+def _rmsprop(
+    grad: Array, ms: Array, *mg: Array, lr: Array, decay: Array, eps: Array
+) -> tuple[Array, ...]:
+    ms = ema(ms, grad**2, decay)
+    mg = tuple(ema(mean, grad, decay) for mean in mg)
+    return -lr * grad / (sqrt(ms - mg[0] ** 2 if mg else ms) + eps), ms, *mg
 
 
-@rule("mg", "ms")
-def _centered_rmsprop(s: Step, lr: Array, rho: Array, epsilon: Array) -> None:
-    s.mg = ema(s.mg, s.grad, rho)
-    s.ms = ema(s.ms, s.grad**2, rho)
-    s.descend(lr * s.grad / (sqrt(s.ms - s.mg**2) + epsilon))
+_RMSPROP = Rule(_rmsprop, ("ms",), squares=("ms",))
+_CENTERED_RMSPROP = Rule(_rmsprop, ("ms", "mg"), squares=("ms",))
 
 
 class LegacyRMSpropState(NamedTuple):
@@ -90,18 +89,28 @@ class LegacyRMSpropState(NamedTuple):
 
 def legacy_rmsprop(centered: bool, **arguments: Any) -> optax.GradientTransformation:
     """Legacy RMSprop without momentum calls no op, and has epsilon outside the root."""
-    chosen = _centered_rmsprop if centered else _rmsprop
-    return transform("legacy_rmsprop", chosen, LegacyRMSpropState, arguments)
+    chosen = _CENTERED_RMSPROP if centered else _RMSPROP
+    return transform("legacy_rmsprop", chosen, LegacyRMSpropState, **arguments)
 
 
-@rule("m", "v")
 def _nadam(
-    s: Step, lr: Array, beta1: Array, beta2: Array, epsilon: Array, **weights: Array
-) -> None:
-    s.m = ema(s.m, s.grad, beta1)
-    s.v = ema(s.v, s.grad**2, beta2)
-    direction = weights["of_grad"] * s.grad + weights["of_m"] * s.m
-    s.descend(lr * direction / (sqrt(weights["of_v"] * s.v) + epsilon))
+    grad: Array,
+    m: Array,
+    v: Array,
+    *,
+    lr: Array,
+    b1: Array,
+    b2: Array,
+    eps: Array,
+    **weights: Array,
+) -> tuple[Array, ...]:
+    m = ema(m, grad, b1)
+    v = ema(v, grad**2, b2)
+    direction = weights["of_grad"] * grad + weights["of_m"] * m
+    return -lr * direction / (sqrt(weights["of_v"] * v) + eps), m, v
+
+
+_NADAM = Rule(_nadam, ("m", "v"), squares=("v",))
 
 
 class LegacyNadamState(NamedTuple):
@@ -118,9 +127,10 @@ def legacy_nadam(
 ) -> optax.GradientTransformation:
     """Nadam with a warming momentum (Dozat, 2016), which `adam(nesterov=True)` lacks."""
 
-    def moments(**weights: Array) -> optax.GradientTransformation:
-        arguments = dict(weights, learning_rate=learning_rate, b1=b1, b2=b2, eps=eps)
-        return transform("legacy_nadam", _nadam, AdamState, arguments)
+    def moments(**weights: Any) -> optax.GradientTransformation:
+        return transform(
+            "legacy_nadam", _NADAM, AdamState, learning_rate, b1=b1, b2=b2, eps=eps, **weights
+        )
 
     def init(params: Tree) -> LegacyNadamState:
         state: Any = moments().init(params)

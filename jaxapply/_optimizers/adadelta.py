@@ -6,24 +6,22 @@ import optax
 from jax import Array
 
 from .._core.dense import dense
-from .._core.numerics import divide, ema, sqrt
-from .._core.rule import Step, rule
+from .._core.numerics import ema, sqrt
+from .._core.rule import Rule
 from .._core.sparse import sparse
-from .._core.transform import transform
+from .._core.transform import hyper, transform
 from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
 
 
-@rule("accum", "accum_update", kinds="fc", staged=True)
-def _adadelta(s: Step, lr: Array, rho: Array, epsilon: Array) -> None:
-    def share() -> Array:  # Computing it twice is faster than storing it.
-        return s.grad**2 / (s.accum + epsilon)
+def _adadelta(
+    grad: Array, accum: Array, accum_update: Array, *, lr: Array, rho: Array, epsilon: Array
+) -> tuple[Array, ...]:
+    accum = ema(accum, grad**2, rho)
+    delta = sqrt(accum_update + epsilon) / sqrt(accum + epsilon) * grad
+    return -lr * delta, accum, ema(accum_update, delta**2, rho)
 
-    s.accum = ema(s.accum, s.grad**2, rho)
-    s.accum_update = ema(s.accum_update, (s.accum_update + epsilon) * share(), rho)
-    # The step needs the old `accum_update + epsilon`. Solving the line above for it spares a copy
-    # of the slot, and loses no digits, since every term is positive.
-    old = divide(s.accum_update + rho * epsilon, rho + (1 - rho) * share())
-    s.descend(sqrt(old) / sqrt(s.accum + epsilon) * s.grad * lr)
+
+ADADELTA = Rule(_adadelta, ("accum", "accum_update"), squares=("accum", "accum_update"), kinds="fc")
 
 
 def apply_adadelta(
@@ -49,7 +47,17 @@ def apply_adadelta(
         >>> print(var, accum, accum_update)
         [0.5] [4.] [1.]
     """
-    return dense("apply_adadelta", _adadelta, locals())
+    return dense(
+        "apply_adadelta",
+        ADADELTA,
+        var,
+        accum,
+        accum_update,
+        lr=lr,
+        rho=rho,
+        epsilon=epsilon,
+        grad=grad,
+    )
 
 
 def sparse_apply_adadelta(
@@ -66,7 +74,19 @@ def sparse_apply_adadelta(
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array, Array]:
     """`apply_adadelta` on the rows `indices`, with one row of `grad` for each."""
-    return sparse("sparse_apply_adadelta", _adadelta, locals())
+    return sparse(
+        "sparse_apply_adadelta",
+        ADADELTA,
+        var,
+        accum,
+        accum_update,
+        lr=lr,
+        rho=rho,
+        epsilon=epsilon,
+        grad=grad,
+        indices=indices,
+        duplicates=duplicates,
+    )
 
 
 class AdadeltaState(NamedTuple):
@@ -92,4 +112,12 @@ def adadelta(
         eps: Added inside both square roots.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
-    return transform("adadelta", _adadelta, AdadeltaState, locals())
+    return transform(
+        "adadelta",
+        ADADELTA,
+        AdadeltaState,
+        learning_rate,
+        rho=rho,
+        epsilon=hyper("adadelta", "eps", eps),
+        state_dtype=state_dtype,
+    )

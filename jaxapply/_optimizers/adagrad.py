@@ -9,17 +9,21 @@ from jax import Array
 from .._core.checks import NON_NEGATIVE, POSITIVE, concrete
 from .._core.dense import dense
 from .._core.numerics import sqrt
-from .._core.rule import Step, rule
+from .._core.rule import Rule
 from .._core.sparse import sparse
-from .._core.transform import transform
+from .._core.transform import hyper, number, transform
 from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
 
 
-@rule("accum", kinds="fc")
-def _adagrad(s: Step, lr: Array, epsilon: Array | int = 0, *, update_slots: bool = True) -> None:
+def _adagrad(
+    grad: Array, accum: Array, *, lr: Array, epsilon: Array | int = 0, update_slots: bool = True
+) -> tuple[Array, ...]:
     if update_slots:
-        s.accum += s.grad**2
-    s.descend(s.grad * lr / (sqrt(s.accum) + epsilon))
+        accum += grad**2
+    return -lr * grad / (sqrt(accum) + epsilon), accum
+
+
+ADAGRAD = Rule(_adagrad, ("accum",), squares=("accum",), flags=("update_slots",), kinds="fc")
 
 
 def apply_adagrad(
@@ -38,7 +42,7 @@ def apply_adagrad(
         >>> print(var, accum)
         [0.5] [4.]
     """
-    return dense("apply_adagrad", _adagrad, locals())
+    return dense("apply_adagrad", ADAGRAD, var, accum, lr=lr, grad=grad, update_slots=update_slots)
 
 
 def sparse_apply_adagrad(
@@ -59,7 +63,17 @@ def sparse_apply_adagrad(
         >>> print(var, accum)
         [1.  0.5] [3. 4.]
     """
-    return sparse("sparse_apply_adagrad", _adagrad, locals())
+    return sparse(
+        "sparse_apply_adagrad",
+        ADAGRAD,
+        var,
+        accum,
+        lr=lr,
+        grad=grad,
+        indices=indices,
+        update_slots=update_slots,
+        duplicates=duplicates,
+    )
 
 
 def apply_adagrad_v2(
@@ -82,7 +96,16 @@ def apply_adagrad_v2(
         >>> print(var, accum)
         [0.75] [4.]
     """
-    return dense("apply_adagrad_v2", _adagrad, locals())
+    return dense(
+        "apply_adagrad_v2",
+        ADAGRAD,
+        var,
+        accum,
+        lr=lr,
+        epsilon=epsilon,
+        grad=grad,
+        update_slots=update_slots,
+    )
 
 
 def sparse_apply_adagrad_v2(
@@ -98,7 +121,18 @@ def sparse_apply_adagrad_v2(
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array]:
     """`apply_adagrad_v2` on the rows `indices`, with one row of `grad` for each."""
-    return sparse("sparse_apply_adagrad_v2", _adagrad, locals())
+    return sparse(
+        "sparse_apply_adagrad_v2",
+        ADAGRAD,
+        var,
+        accum,
+        lr=lr,
+        epsilon=epsilon,
+        grad=grad,
+        indices=indices,
+        update_slots=update_slots,
+        duplicates=duplicates,
+    )
 
 
 class AdagradState(NamedTuple):
@@ -123,13 +157,14 @@ def adagrad(
         eps: Added outside the square root; Optax's `adagrad` adds it inside.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
+    limit = POSITIVE if np.all(concrete(eps) == 0) else NON_NEGATIVE
+    start = number("adagrad", "initial_accumulator_value", initial_accumulator_value, limit)
     return transform(
         "adagrad",
-        _adagrad,
+        ADAGRAD,
         AdagradState,
-        locals(),
-        starts={"accum": "initial_accumulator_value"},
-        limits={
-            "initial_accumulator_value": POSITIVE if np.all(concrete(eps) == 0) else NON_NEGATIVE
-        },
+        learning_rate,
+        epsilon=hyper("adagrad", "eps", eps),
+        state_dtype=state_dtype,
+        starts={"accum": start},
     )

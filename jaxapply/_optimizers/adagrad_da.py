@@ -8,20 +8,31 @@ from jax import Array
 from .._core.checks import POSITIVE
 from .._core.dense import dense
 from .._core.numerics import shrink, sqrt
-from .._core.rule import Step, rule
+from .._core.rule import Rule
 from .._core.sparse import sparse
-from .._core.staging import after
-from .._core.transform import transform
+from .._core.transform import number, transform
 from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
 
 
-@rule("gradient_accumulator", "gradient_squared_accumulator", reads_var=True)
-def _adagrad_da(s: Step, lr: Array, l1: Array, l2: Array, global_step: Array) -> None:
-    s.gradient_accumulator += s.grad
-    s.gradient_squared_accumulator += s.grad**2
-    divisor = l2 * global_step * lr + sqrt(s.gradient_squared_accumulator)
-    new = lr * shrink(-s.gradient_accumulator, global_step * l1) / divisor
-    s.var = after(new, s.var)  # `jit` would drop an unused `var`, and its donated memory with it.
+def _adagrad_da(
+    var: Array,
+    grad: Array,
+    total: Array,
+    squares: Array,
+    *,
+    lr: Array,
+    l1: Array,
+    l2: Array,
+    global_step: Array,
+) -> tuple[Array, ...]:
+    total += grad
+    squares += grad**2
+    divisor = l2 * global_step * lr + sqrt(squares)
+    return lr * shrink(-total, global_step * l1) / divisor, total, squares
+
+
+_SLOTS = "gradient_accumulator", "gradient_squared_accumulator"
+ADAGRAD_DA = Rule(_adagrad_da, _SLOTS, squares=_SLOTS[1:], reads_var=True)
 
 
 def apply_adagrad_da(
@@ -49,7 +60,18 @@ def apply_adagrad_da(
         >>> print(var, total, squares)
         [-0.5] [3.] [4.]
     """
-    return dense("apply_adagrad_da", _adagrad_da, locals())
+    return dense(
+        "apply_adagrad_da",
+        ADAGRAD_DA,
+        var,
+        gradient_accumulator,
+        gradient_squared_accumulator,
+        grad=grad,
+        lr=lr,
+        l1=l1,
+        l2=l2,
+        global_step=global_step,
+    )
 
 
 def sparse_apply_adagrad_da(
@@ -67,7 +89,20 @@ def sparse_apply_adagrad_da(
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array, Array]:
     """`apply_adagrad_da` on the rows `indices`, with one row of `grad` for each."""
-    return sparse("sparse_apply_adagrad_da", _adagrad_da, locals())
+    return sparse(
+        "sparse_apply_adagrad_da",
+        ADAGRAD_DA,
+        var,
+        gradient_accumulator,
+        gradient_squared_accumulator,
+        grad=grad,
+        indices=indices,
+        lr=lr,
+        l1=l1,
+        l2=l2,
+        global_step=global_step,
+        duplicates=duplicates,
+    )
 
 
 class AdagradDAState(NamedTuple):
@@ -78,7 +113,7 @@ class AdagradDAState(NamedTuple):
     gradient_squared_accumulator: Tree
 
 
-def _with_global_step(hypers: dict[str, Array], step: Array) -> dict[str, Array]:
+def _with_global_step(step: Array, **hypers: Array) -> dict[str, Array]:
     return {**hypers, "global_step": step}
 
 
@@ -101,12 +136,15 @@ def adagrad_da(
         l2: The strength of the L2 penalty.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
+    start = number("adagrad_da", "initial_accumulator_value", initial_accumulator_value, POSITIVE)
     return transform(
         "adagrad_da",
-        _adagrad_da,
+        ADAGRAD_DA,
         AdagradDAState,
-        locals(),
-        starts={"gradient_squared_accumulator": "initial_accumulator_value"},
-        limits={"initial_accumulator_value": POSITIVE},
+        learning_rate,
+        l1=l1,
+        l2=l2,
+        state_dtype=state_dtype,
+        starts={"gradient_squared_accumulator": start},
         derive=_with_global_step,
     )

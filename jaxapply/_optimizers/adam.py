@@ -1,51 +1,59 @@
 """Adam and AdaMax (Kingma and Ba, 2015), and AMSGrad (Reddi, Kale and Kumar, 2018)."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 
+from .._core.checks import flag
 from .._core.dense import dense
 from .._core.numerics import mix, running_max, sqrt
-from .._core.rule import Step, rule
-from .._core.transform import transform
+from .._core.rule import Rule
+from .._core.transform import hyper, transform
 from .._core.types import DType, Scalar, ScalarOrSchedule, Tree
 
 
-@rule("m", "v", kinds="fc")
 def _adam(
-    s: Step,
+    grad: Array,
+    m: Array,
+    v: Array,
+    *vhat: Array,
     beta1_power: Array,
     beta2_power: Array,
     lr: Array,
     beta1: Array,
     beta2: Array,
     epsilon: Array,
-    *,
     use_nesterov: bool = False,
-    amsgrad: bool = False,
-) -> None:
-    s.m = mix(s.m, s.grad, beta1)
-    s.v = mix(s.v, s.grad**2, beta2)
-    if amsgrad:
-        s.vhat = running_max(s.vhat, s.v)
-    direction = s.grad * (1 - beta1) + beta1 * s.m if use_nesterov else s.m
+) -> tuple[Array, ...]:
+    m = mix(m, grad, beta1)
+    v = mix(v, grad**2, beta2)
+    vhat = tuple(running_max(largest, v) for largest in vhat)  # AMSGrad alone has this slot.
+    direction = grad * (1 - beta1) + beta1 * m if use_nesterov else m
     rate = lr * sqrt(1 - beta2_power) / (1 - beta1_power)
-    s.descend(direction * rate / (sqrt(s.vhat if amsgrad else s.v) + epsilon))
+    return -rate * direction / (sqrt(vhat[0] if vhat else v) + epsilon), m, v, *vhat
 
 
-_amsgrad = rule("m", "v", "vhat")(partial(_adam.apply, amsgrad=True))
-
-
-@rule("m", "v")
 def _ada_max(
-    s: Step, beta1_power: Array, lr: Array, beta1: Array, beta2: Array, epsilon: Array
-) -> None:
-    s.m = mix(s.m, s.grad, beta1)
-    s.v = running_max(beta2 * s.v, jnp.abs(s.grad))
-    s.descend(lr / (1 - beta1_power) * (s.m / (s.v + epsilon)))
+    grad: Array,
+    m: Array,
+    v: Array,
+    *,
+    beta1_power: Array,
+    lr: Array,
+    beta1: Array,
+    beta2: Array,
+    epsilon: Array,
+) -> tuple[Array, ...]:
+    m = mix(m, grad, beta1)
+    v = running_max(beta2 * v, jnp.abs(grad))
+    return -lr / (1 - beta1_power) * (m / (v + epsilon)), m, v
+
+
+ADAM = Rule(_adam, ("m", "v"), squares=("v",), flags=("use_nesterov",), kinds="fc")
+AMSGRAD = Rule(_adam, ("m", "v", "vhat"), squares=("v", "vhat"), flags=ADAM.flags)
+ADA_MAX = Rule(_ada_max, ("m", "v"))
 
 
 def apply_adam(
@@ -77,7 +85,21 @@ def apply_adam(
         >>> print(var, m, v)
         [0.75] [1.] [1.]
     """
-    return dense("apply_adam", _adam, locals())
+    return dense(
+        "apply_adam",
+        ADAM,
+        var,
+        m,
+        v,
+        beta1_power=beta1_power,
+        beta2_power=beta2_power,
+        lr=lr,
+        beta1=beta1,
+        beta2=beta2,
+        epsilon=epsilon,
+        grad=grad,
+        use_nesterov=use_nesterov,
+    )
 
 
 def apply_adam_with_amsgrad(
@@ -104,7 +126,21 @@ def apply_adam_with_amsgrad(
         >>> print(*ja.apply_adam_with_amsgrad([1.0], *slots, 0.5, 0.75, 1.0, 0.5, 0.75, 0.0, [2.0]))
         [0.5] [1.] [1.] [4.]
     """
-    return dense("apply_adam_with_amsgrad", _amsgrad, locals())
+    return dense(
+        "apply_adam_with_amsgrad",
+        AMSGRAD,
+        var,
+        m,
+        v,
+        vhat,
+        beta1_power=beta1_power,
+        beta2_power=beta2_power,
+        lr=lr,
+        beta1=beta1,
+        beta2=beta2,
+        epsilon=epsilon,
+        grad=grad,
+    )
 
 
 def apply_ada_max(
@@ -131,7 +167,19 @@ def apply_ada_max(
         >>> print(var, m, v)
         [0.75] [1.] [2.]
     """
-    return dense("apply_ada_max", _ada_max, locals())
+    return dense(
+        "apply_ada_max",
+        ADA_MAX,
+        var,
+        m,
+        v,
+        beta1_power=beta1_power,
+        lr=lr,
+        beta1=beta1,
+        beta2=beta2,
+        epsilon=epsilon,
+        grad=grad,
+    )
 
 
 class AdamState(NamedTuple):
@@ -143,12 +191,12 @@ class AdamState(NamedTuple):
     vhat: Tree = None
 
 
-def _with_first_power(hypers: dict[str, Array], step: Array) -> dict[str, Array]:
+def _with_first_power(step: Array, **hypers: Array) -> dict[str, Array]:
     return {**hypers, "beta1_power": hypers["beta1"] ** step}
 
 
-def _with_both_powers(hypers: dict[str, Array], step: Array) -> dict[str, Array]:
-    return {**_with_first_power(hypers, step), "beta2_power": hypers["beta2"] ** step}
+def _with_both_powers(step: Array, **hypers: Array) -> dict[str, Array]:
+    return {**_with_first_power(step, **hypers), "beta2_power": hypers["beta2"] ** step}
 
 
 def adam(
@@ -172,8 +220,18 @@ def adam(
         amsgrad: Whether to follow `apply_adam_with_amsgrad`.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
+    rule = AMSGRAD if flag("adam", "amsgrad", amsgrad) else ADAM
     return transform(
-        "adam", _amsgrad if amsgrad else _adam, AdamState, locals(), derive=_with_both_powers
+        "adam",
+        rule,
+        AdamState,
+        learning_rate,
+        beta1=hyper("adam", "b1", b1),
+        beta2=hyper("adam", "b2", b2),
+        epsilon=hyper("adam", "eps", eps),
+        use_nesterov=flag("adam", "nesterov", nesterov),
+        state_dtype=state_dtype,
+        derive=_with_both_powers,
     )
 
 
@@ -194,4 +252,14 @@ def adamax(
         eps: Added to `v` in the divisor.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
-    return transform("adamax", _ada_max, AdamState, locals(), derive=_with_first_power)
+    return transform(
+        "adamax",
+        ADA_MAX,
+        AdamState,
+        learning_rate,
+        beta1=hyper("adamax", "b1", b1),
+        beta2=hyper("adamax", "b2", b2),
+        epsilon=hyper("adamax", "eps", eps),
+        state_dtype=state_dtype,
+        derive=_with_first_power,
+    )

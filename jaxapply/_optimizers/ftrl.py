@@ -1,6 +1,7 @@
 """FTRL-Proximal (McMahan et al., 2013)."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -9,44 +10,60 @@ from jax import Array
 from .._core.checks import NON_NEGATIVE, NON_POSITIVE, POSITIVE
 from .._core.dense import dense
 from .._core.numerics import divide, power, shrink
-from .._core.rule import Limits, Step, rule
+from .._core.rule import Limits, Rule
 from .._core.sparse import sparse
-from .._core.transform import transform
+from .._core.transform import number, transform
 from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
 
 
 def _limits(multiply_linear_by_lr: bool) -> Limits:
     rate = NON_NEGATIVE if multiply_linear_by_lr else POSITIVE
-    penalties = dict.fromkeys(("l1", "l2", "l2_shrinkage"), NON_NEGATIVE)
+    penalties = dict.fromkeys(("l1", "l2", "l2_shrinkage", "beta"), NON_NEGATIVE)
     return {"lr": rate, "lr_power": NON_POSITIVE, **penalties}
 
 
-@rule("accum", "linear", reads_var=True, staged=True, limits=_limits, usual={"lr_power": -0.5})
 def _ftrl(
-    s: Step,
+    var: Array,
+    grad: Array,
+    accum: Array,
+    linear: Array,
+    *,
     lr: Array,
     l1: Array,
     l2: Array,
     lr_power: Array,
     l2_shrinkage: Array | None = None,
     beta: Array | int = 0,
-    *,
     multiply_linear_by_lr: bool,
-) -> None:
+) -> tuple[Array, ...]:
     # The flag stores `linear` multiplied by the rate, and scales the other terms to match.
     scale, per_rate = (lr, 1) if multiply_linear_by_lr else (1, 1 / lr)
-    grad = s.grad if l2_shrinkage is None else s.grad + 2 * l2_shrinkage * s.var
-    growth = power(s.accum + s.grad**2, -lr_power) - power(s.accum, -lr_power)
-    s.linear += grad * scale - growth * per_rate * s.var
-    s.accum += s.grad**2
-    quadratic = (power(s.accum, -lr_power) + beta) * per_rate + 2 * l2 * scale
-    s.var = divide(shrink(-s.linear, l1 * scale), quadratic)
+    shrunk = grad if l2_shrinkage is None else grad + 2 * l2_shrinkage * var
+    before = power(accum, -lr_power)
+    accum += grad**2
+    after = power(accum, -lr_power)
+    linear += shrunk * scale - (after - before) * per_rate * var
+    quadratic = (after + beta) * per_rate + 2 * l2 * scale
+    return divide(shrink(-linear, l1 * scale), quadratic), accum, linear
 
 
-@rule(*_ftrl.slots, reads_var=True, staged=True, usual=_ftrl.usual)
-def _ftrl_or_rest(s: Step, lr: Array, *, multiply_linear_by_lr: bool, **others: Array) -> None:
-    s.skip_if(lr == 0)  # A warm-up starts there.
-    _ftrl.apply(s, jnp.where(lr == 0, 1, lr), multiply_linear_by_lr=multiply_linear_by_lr, **others)
+def _ftrl_or_rest(
+    var: Array, grad: Array, *slots: Array, lr: Array, **settings: Any
+) -> tuple[Array, ...]:
+    resting = lr == 0  # A warm-up starts there.
+    new = _ftrl(var, grad, *slots, lr=jnp.where(resting, 1, lr), **settings)
+    return tuple(jnp.where(resting, *pair) for pair in zip((var, *slots), new, strict=True))
+
+
+FTRL = Rule(
+    _ftrl,
+    ("accum", "linear"),
+    squares=("accum",),
+    flags=("multiply_linear_by_lr",),
+    reads_var=True,
+    limits=_limits,
+)
+_FTRL_OR_REST = replace(FTRL, apply=_ftrl_or_rest, limits=lambda **flags: _limits(True))
 
 
 def apply_ftrl(
@@ -90,7 +107,19 @@ def apply_ftrl(
         >>> print(var)
         [-0.75  0.  ]
     """
-    return dense("apply_ftrl", _ftrl, locals())
+    return dense(
+        "apply_ftrl",
+        FTRL,
+        var,
+        accum,
+        linear,
+        grad=grad,
+        lr=lr,
+        l1=l1,
+        l2=l2,
+        lr_power=lr_power,
+        multiply_linear_by_lr=multiply_linear_by_lr,
+    )
 
 
 def sparse_apply_ftrl(
@@ -109,7 +138,21 @@ def sparse_apply_ftrl(
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array, Array]:
     """`apply_ftrl` on the rows `indices`, with one row of `grad` for each."""
-    return sparse("sparse_apply_ftrl", _ftrl, locals())
+    return sparse(
+        "sparse_apply_ftrl",
+        FTRL,
+        var,
+        accum,
+        linear,
+        grad=grad,
+        indices=indices,
+        lr=lr,
+        l1=l1,
+        l2=l2,
+        lr_power=lr_power,
+        multiply_linear_by_lr=multiply_linear_by_lr,
+        duplicates=duplicates,
+    )
 
 
 def apply_ftrl_v2(
@@ -134,7 +177,20 @@ def apply_ftrl_v2(
         >>> print(*ja.apply_ftrl_v2([1.0], [0.0], [0.0], [2.0], 1.0, 0.0, 0.0, 0.5, -0.5))
         [-0.5] [4.] [1.]
     """
-    return dense("apply_ftrl_v2", _ftrl, locals())
+    return dense(
+        "apply_ftrl_v2",
+        FTRL,
+        var,
+        accum,
+        linear,
+        grad=grad,
+        lr=lr,
+        l1=l1,
+        l2=l2,
+        l2_shrinkage=l2_shrinkage,
+        lr_power=lr_power,
+        multiply_linear_by_lr=multiply_linear_by_lr,
+    )
 
 
 def sparse_apply_ftrl_v2(
@@ -154,7 +210,22 @@ def sparse_apply_ftrl_v2(
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array, Array]:
     """`apply_ftrl_v2` on the rows `indices`, with one row of `grad` for each."""
-    return sparse("sparse_apply_ftrl_v2", _ftrl, locals())
+    return sparse(
+        "sparse_apply_ftrl_v2",
+        FTRL,
+        var,
+        accum,
+        linear,
+        grad=grad,
+        indices=indices,
+        lr=lr,
+        l1=l1,
+        l2=l2,
+        l2_shrinkage=l2_shrinkage,
+        lr_power=lr_power,
+        multiply_linear_by_lr=multiply_linear_by_lr,
+        duplicates=duplicates,
+    )
 
 
 class FtrlState(NamedTuple):
@@ -193,14 +264,18 @@ def ftrl(
         multiply_linear_by_lr: See `apply_ftrl`.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
+    start = number("ftrl", "initial_accumulator_value", initial_accumulator_value, NON_NEGATIVE)
     return transform(
         "ftrl",
-        _ftrl_or_rest,
+        _FTRL_OR_REST,
         FtrlState,
-        locals(),
-        starts={"accum": "initial_accumulator_value"},
-        limits={
-            **_limits(True),
-            **dict.fromkeys(("learning_rate", "initial_accumulator_value", "beta"), NON_NEGATIVE),
-        },
+        learning_rate,
+        lr_power=lr_power,
+        l1=l1,
+        l2=l2,
+        l2_shrinkage=l2_shrinkage,
+        beta=beta,
+        multiply_linear_by_lr=multiply_linear_by_lr,
+        state_dtype=state_dtype,
+        starts={"accum": start},
     )

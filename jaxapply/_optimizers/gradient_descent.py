@@ -6,14 +6,16 @@ import optax
 from jax import Array
 
 from .._core.dense import dense
-from .._core.rule import Step, rule
+from .._core.rule import Rule
 from .._core.transform import transform
 from .._core.types import Scalar, ScalarOrSchedule, Tree
 
 
-@rule(kinds="fc")
-def _gradient_descent(s: Step, alpha: Array) -> None:
-    s.descend(s.grad * alpha)
+def _gradient_descent(grad: Array, *, alpha: Array) -> tuple[Array, ...]:
+    return (-alpha * grad,)
+
+
+GRADIENT_DESCENT = Rule(_gradient_descent, kinds="fc")
 
 
 def apply_gradient_descent(
@@ -27,7 +29,7 @@ def apply_gradient_descent(
         >>> ja.apply_gradient_descent([1.0, 2.0], 0.5, [1.0, -1.0])
         Array([0.5, 2.5], dtype=float32)
     """
-    return dense("apply_gradient_descent", _gradient_descent, locals(), gradient="delta")
+    return dense("apply_gradient_descent", GRADIENT_DESCENT, var, alpha=alpha, delta=delta)
 
 
 class GradientDescentState(NamedTuple):
@@ -36,9 +38,9 @@ class GradientDescentState(NamedTuple):
     count: Array  # type: ignore[assignment]
 
 
-def rate_as_alpha(hypers: dict[str, Array], step: Array) -> dict[str, Array]:
+def rate_as_alpha(step: Array, *, lr: Array, **hypers: Array) -> dict[str, Array]:
     """The gradient descent ops, unlike the others, call their rate `alpha`."""
-    return {"alpha" if name == "lr" else name: value for name, value in hypers.items()}
+    return {**hypers, "alpha": lr}
 
 
 def gradient_descent(learning_rate: ScalarOrSchedule) -> optax.GradientTransformation:
@@ -48,5 +50,9 @@ def gradient_descent(learning_rate: ScalarOrSchedule) -> optax.GradientTransform
         learning_rate: A number or a schedule.
     """
     return transform(
-        "gradient_descent", _gradient_descent, GradientDescentState, locals(), derive=rate_as_alpha
+        "gradient_descent",
+        GRADIENT_DESCENT,
+        GradientDescentState,
+        learning_rate,
+        derive=rate_as_alpha,
     )

@@ -5,23 +5,30 @@ from typing import NamedTuple
 import optax
 from jax import Array
 
+from .._core.checks import flag
 from .._core.dense import dense
-from .._core.rule import Step, rule
+from .._core.rule import Rule
 from .._core.sparse import sparse
 from .._core.transform import transform
 from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
 
 
-@rule("accum", kinds="fc")
-def _momentum(s: Step, lr: Array, momentum: Array, *, use_nesterov: bool) -> None:
-    s.accum = s.accum * momentum + s.grad
-    s.descend(s.grad * lr + s.accum * momentum * lr if use_nesterov else s.accum * lr)
+def _momentum(
+    grad: Array, accum: Array, *, lr: Array, momentum: Array, use_nesterov: bool
+) -> tuple[Array, ...]:
+    accum = accum * momentum + grad
+    return -(grad * lr + accum * momentum * lr if use_nesterov else accum * lr), accum
 
 
-@rule("accum", kinds="fc")
-def _keras_momentum(s: Step, lr: Array, momentum: Array, *, use_nesterov: bool) -> None:
-    s.accum = s.accum * momentum - s.grad * lr
-    s.descend(s.grad * lr - s.accum * momentum if use_nesterov else -s.accum)
+def _keras_momentum(
+    grad: Array, accum: Array, *, lr: Array, momentum: Array, use_nesterov: bool
+) -> tuple[Array, ...]:
+    accum = accum * momentum - grad * lr
+    return accum * momentum - grad * lr if use_nesterov else accum, accum
+
+
+MOMENTUM = Rule(_momentum, ("accum",), flags=("use_nesterov",), kinds="fc")
+KERAS_MOMENTUM = Rule(_keras_momentum, ("accum",), flags=("use_nesterov",), kinds="fc")
 
 
 def apply_momentum(
@@ -45,7 +52,16 @@ def apply_momentum(
         >>> print(var, accum)
         [2.] [2.]
     """
-    return dense("apply_momentum", _momentum, locals())
+    return dense(
+        "apply_momentum",
+        MOMENTUM,
+        var,
+        accum,
+        lr=lr,
+        grad=grad,
+        momentum=momentum,
+        use_nesterov=use_nesterov,
+    )
 
 
 def sparse_apply_momentum(
@@ -61,7 +77,18 @@ def sparse_apply_momentum(
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array]:
     """`apply_momentum` on the rows `indices`, with one row of `grad` for each."""
-    return sparse("sparse_apply_momentum", _momentum, locals())
+    return sparse(
+        "sparse_apply_momentum",
+        MOMENTUM,
+        var,
+        accum,
+        lr=lr,
+        grad=grad,
+        indices=indices,
+        momentum=momentum,
+        use_nesterov=use_nesterov,
+        duplicates=duplicates,
+    )
 
 
 def apply_keras_momentum(
@@ -87,7 +114,16 @@ def apply_keras_momentum(
         >>> print(var, accum)
         [2.] [-1.]
     """
-    return dense("apply_keras_momentum", _keras_momentum, locals())
+    return dense(
+        "apply_keras_momentum",
+        KERAS_MOMENTUM,
+        var,
+        accum,
+        lr=lr,
+        grad=grad,
+        momentum=momentum,
+        use_nesterov=use_nesterov,
+    )
 
 
 def sparse_apply_keras_momentum(
@@ -103,7 +139,18 @@ def sparse_apply_keras_momentum(
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array]:
     """`apply_keras_momentum` on the rows `indices`, with one row of `grad` for each."""
-    return sparse("sparse_apply_keras_momentum", _keras_momentum, locals())
+    return sparse(
+        "sparse_apply_keras_momentum",
+        KERAS_MOMENTUM,
+        var,
+        accum,
+        lr=lr,
+        grad=grad,
+        indices=indices,
+        momentum=momentum,
+        use_nesterov=use_nesterov,
+        duplicates=duplicates,
+    )
 
 
 class MomentumState(NamedTuple):
@@ -128,7 +175,15 @@ def momentum(
         nesterov: Whether to look one step ahead.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
-    return transform("momentum", _momentum, MomentumState, locals())
+    return transform(
+        "momentum",
+        MOMENTUM,
+        MomentumState,
+        learning_rate,
+        momentum=momentum,
+        use_nesterov=flag("momentum", "nesterov", nesterov),
+        state_dtype=state_dtype,
+    )
 
 
 def keras_momentum(
@@ -139,4 +194,12 @@ def keras_momentum(
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
     """`apply_keras_momentum` as a transform, like Keras's `SGD`. The arguments are `momentum`'s."""
-    return transform("keras_momentum", _keras_momentum, MomentumState, locals())
+    return transform(
+        "keras_momentum",
+        KERAS_MOMENTUM,
+        MomentumState,
+        learning_rate,
+        momentum=momentum,
+        use_nesterov=flag("keras_momentum", "nesterov", nesterov),
+        state_dtype=state_dtype,
+    )

@@ -1,5 +1,7 @@
 """Proximal gradient descent and proximal Adagrad (FOBOS: Duchi and Singer, 2009)."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -7,29 +9,33 @@ from jax import Array
 from .._core.checks import NON_NEGATIVE, POSITIVE
 from .._core.dense import dense
 from .._core.numerics import shrink, sqrt
-from .._core.rule import Step, rule
+from .._core.rule import Rule
 from .._core.sparse import sparse
-from .._core.transform import transform
+from .._core.transform import number, transform
 from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
 from .adagrad import AdagradState
 from .gradient_descent import GradientDescentState, rate_as_alpha
 
 
-def _proximal_step(s: Step, rate: Array, l1: Array, l2: Array) -> None:
-    s.var = shrink(s.var - s.grad * rate, rate * jnp.where(l1 < 0, 0, l1)) / (1 + rate * l2)
+def _proximal_gradient_descent(
+    var: Array, grad: Array, *, alpha: Array, l1: Array, l2: Array
+) -> tuple[Array, ...]:
+    return (shrink(var - grad * alpha, alpha * jnp.where(l1 < 0, 0, l1)) / (1 + alpha * l2),)
 
 
-@rule(reads_var=True)
-def _proximal_gradient_descent(s: Step, alpha: Array, l1: Array, l2: Array) -> None:
-    _proximal_step(s, alpha, l1, l2)
+def _proximal_adagrad(
+    var: Array, grad: Array, accum: Array, *, lr: Array, l1: Array, l2: Array
+) -> tuple[Array, ...]:
+    accum += grad**2
+    return *_proximal_gradient_descent(var, grad, alpha=lr / sqrt(accum), l1=l1, l2=l2), accum
 
 
-@rule(
-    "accum", reads_var=True, limits=lambda: {"lr": POSITIVE, "l1": NON_NEGATIVE, "l2": NON_NEGATIVE}
+_LIMITS = {"lr": POSITIVE, "l1": NON_NEGATIVE, "l2": NON_NEGATIVE}
+PROXIMAL_GRADIENT_DESCENT = Rule(_proximal_gradient_descent, reads_var=True)
+PROXIMAL_ADAGRAD = Rule(
+    _proximal_adagrad, ("accum",), squares=("accum",), reads_var=True, limits=lambda: _LIMITS
 )
-def _proximal_adagrad(s: Step, lr: Array, l1: Array, l2: Array) -> None:
-    s.accum += s.grad**2
-    _proximal_step(s, lr / sqrt(s.accum), l1, l2)
+_WITH_WARM_UP = replace(PROXIMAL_ADAGRAD, limits=lambda: _LIMITS | {"lr": NON_NEGATIVE})
 
 
 def apply_proximal_gradient_descent(
@@ -47,7 +53,13 @@ def apply_proximal_gradient_descent(
         Array([1., 0.], dtype=float32)
     """
     return dense(
-        "apply_proximal_gradient_descent", _proximal_gradient_descent, locals(), gradient="delta"
+        "apply_proximal_gradient_descent",
+        PROXIMAL_GRADIENT_DESCENT,
+        var,
+        alpha=alpha,
+        l1=l1,
+        l2=l2,
+        delta=delta,
     )
 
 
@@ -63,7 +75,17 @@ def sparse_apply_proximal_gradient_descent(
     duplicates: Duplicates = "sequential",
 ) -> Array:
     """`apply_proximal_gradient_descent` on the rows `indices`, with one row of `grad` for each."""
-    return sparse("sparse_apply_proximal_gradient_descent", _proximal_gradient_descent, locals())
+    return sparse(
+        "sparse_apply_proximal_gradient_descent",
+        PROXIMAL_GRADIENT_DESCENT,
+        var,
+        alpha=alpha,
+        l1=l1,
+        l2=l2,
+        grad=grad,
+        indices=indices,
+        duplicates=duplicates,
+    )
 
 
 def apply_proximal_adagrad(
@@ -88,7 +110,9 @@ def apply_proximal_adagrad(
         >>> print(var, accum)
         [1.] [4.]
     """
-    return dense("apply_proximal_adagrad", _proximal_adagrad, locals())
+    return dense(
+        "apply_proximal_adagrad", PROXIMAL_ADAGRAD, var, accum, lr=lr, l1=l1, l2=l2, grad=grad
+    )
 
 
 def sparse_apply_proximal_adagrad(
@@ -104,7 +128,18 @@ def sparse_apply_proximal_adagrad(
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array]:
     """`apply_proximal_adagrad` on the rows `indices`, with one row of `grad` for each."""
-    return sparse("sparse_apply_proximal_adagrad", _proximal_adagrad, locals())
+    return sparse(
+        "sparse_apply_proximal_adagrad",
+        PROXIMAL_ADAGRAD,
+        var,
+        accum,
+        lr=lr,
+        l1=l1,
+        l2=l2,
+        grad=grad,
+        indices=indices,
+        duplicates=duplicates,
+    )
 
 
 def proximal_gradient_descent(
@@ -119,9 +154,11 @@ def proximal_gradient_descent(
     """
     return transform(
         "proximal_gradient_descent",
-        _proximal_gradient_descent,
+        PROXIMAL_GRADIENT_DESCENT,
         GradientDescentState,
-        locals(),
+        learning_rate,
+        l1=l1,
+        l2=l2,
         derive=rate_as_alpha,
     )
 
@@ -143,15 +180,15 @@ def proximal_adagrad(
         l2: The strength of the L2 penalty; non-negative.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
+    op = "proximal_adagrad"
+    start = number(op, "initial_accumulator_value", initial_accumulator_value, POSITIVE)
     return transform(
-        "proximal_adagrad",
-        _proximal_adagrad,
+        op,
+        _WITH_WARM_UP,
         AdagradState,
-        locals(),
-        starts={"accum": "initial_accumulator_value"},
-        limits={
-            **_proximal_adagrad.limits(),
-            "learning_rate": NON_NEGATIVE,
-            "initial_accumulator_value": POSITIVE,
-        },
+        learning_rate,
+        l1=l1,
+        l2=l2,
+        state_dtype=state_dtype,
+        starts={"accum": start},
     )

@@ -8,28 +8,39 @@ from jax import Array
 from .._core.checks import flag
 from .._core.dense import dense
 from .._core.numerics import mix, sqrt
-from .._core.rule import Step, rule
+from .._core.rule import Rule
 from .._core.sparse import sparse
-from .._core.transform import transform
+from .._core.transform import hyper, number, transform
 from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
 
 
-def _scaled_step(s: Step, variance: Array, lr: Array, momentum: Array, epsilon: Array) -> None:
-    s.mom = s.mom * momentum + s.grad * lr / sqrt(variance + epsilon)
-    s.descend(s.mom)
+def _rms_prop(
+    grad: Array,
+    ms: Array,
+    mom: Array,
+    mg: Array | None = None,
+    *,
+    lr: Array,
+    rho: Array,
+    momentum: Array,
+    epsilon: Array,
+) -> tuple[Array, ...]:
+    ms = mix(ms, grad**2, rho)
+    variance = ms if mg is None else ms - mg**2
+    mom = mom * momentum + grad * lr / sqrt(variance + epsilon)
+    return -mom, ms, mom
 
 
-@rule("ms", "mom", kinds="fc")
-def _rms_prop(s: Step, lr: Array, rho: Array, momentum: Array, epsilon: Array) -> None:
-    s.ms = mix(s.ms, s.grad**2, rho)
-    _scaled_step(s, s.ms, lr, momentum, epsilon)
+def _centered_rms_prop(
+    grad: Array, mg: Array, ms: Array, mom: Array, *, rho: Array, **hypers: Array
+) -> tuple[Array, ...]:
+    mg = mix(mg, grad, rho)
+    update, ms, mom = _rms_prop(grad, ms, mom, mg, rho=rho, **hypers)
+    return update, mg, ms, mom
 
 
-@rule("mg", "ms", "mom", kinds="fc")
-def _centered_rms_prop(s: Step, lr: Array, rho: Array, momentum: Array, epsilon: Array) -> None:
-    s.mg = mix(s.mg, s.grad, rho)
-    s.ms = mix(s.ms, s.grad**2, rho)
-    _scaled_step(s, s.ms - s.mg**2, lr, momentum, epsilon)
+RMS_PROP = Rule(_rms_prop, ("ms", "mom"), squares=("ms",), kinds="fc")
+CENTERED_RMS_PROP = Rule(_centered_rms_prop, ("mg", "ms", "mom"), squares=("ms",), kinds="fc")
 
 
 def apply_rms_prop(
@@ -55,7 +66,18 @@ def apply_rms_prop(
         >>> print(var, ms, mom)
         [0.5] [4.] [0.5]
     """
-    return dense("apply_rms_prop", _rms_prop, locals())
+    return dense(
+        "apply_rms_prop",
+        RMS_PROP,
+        var,
+        ms,
+        mom,
+        lr=lr,
+        rho=rho,
+        momentum=momentum,
+        epsilon=epsilon,
+        grad=grad,
+    )
 
 
 def sparse_apply_rms_prop(
@@ -73,7 +95,20 @@ def sparse_apply_rms_prop(
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array, Array]:
     """`apply_rms_prop` on the rows `indices`, with one row of `grad` for each."""
-    return sparse("sparse_apply_rms_prop", _rms_prop, locals())
+    return sparse(
+        "sparse_apply_rms_prop",
+        RMS_PROP,
+        var,
+        ms,
+        mom,
+        lr=lr,
+        rho=rho,
+        momentum=momentum,
+        epsilon=epsilon,
+        grad=grad,
+        indices=indices,
+        duplicates=duplicates,
+    )
 
 
 def apply_centered_rms_prop(
@@ -100,7 +135,19 @@ def apply_centered_rms_prop(
         >>> print(*new)
         [0.5] [1.] [5.] [0.5]
     """
-    return dense("apply_centered_rms_prop", _centered_rms_prop, locals())
+    return dense(
+        "apply_centered_rms_prop",
+        CENTERED_RMS_PROP,
+        var,
+        mg,
+        ms,
+        mom,
+        lr=lr,
+        rho=rho,
+        momentum=momentum,
+        epsilon=epsilon,
+        grad=grad,
+    )
 
 
 def sparse_apply_centered_rms_prop(
@@ -119,7 +166,21 @@ def sparse_apply_centered_rms_prop(
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array, Array, Array]:
     """`apply_centered_rms_prop` on the rows `indices`, with one row of `grad` for each."""
-    return sparse("sparse_apply_centered_rms_prop", _centered_rms_prop, locals())
+    return sparse(
+        "sparse_apply_centered_rms_prop",
+        CENTERED_RMS_PROP,
+        var,
+        mg,
+        ms,
+        mom,
+        lr=lr,
+        rho=rho,
+        momentum=momentum,
+        epsilon=epsilon,
+        grad=grad,
+        indices=indices,
+        duplicates=duplicates,
+    )
 
 
 class RMSPropState(NamedTuple):
@@ -152,8 +213,15 @@ def rmsprop(
         initial_scale: Where `ms` starts. Keras and Optax start it at 0.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
-    arguments = dict(locals())
-    chosen = (
-        _centered_rms_prop if flag("rmsprop", "centered", arguments.pop("centered")) else _rms_prop
+    rule = CENTERED_RMS_PROP if flag("rmsprop", "centered", centered) else RMS_PROP
+    return transform(
+        "rmsprop",
+        rule,
+        RMSPropState,
+        learning_rate,
+        rho=hyper("rmsprop", "decay", decay),
+        momentum=momentum,
+        epsilon=hyper("rmsprop", "eps", eps),
+        state_dtype=state_dtype,
+        starts={"ms": number("rmsprop", "initial_scale", initial_scale)},
     )
-    return transform("rmsprop", chosen, RMSPropState, arguments, starts={"ms": "initial_scale"})

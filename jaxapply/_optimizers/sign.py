@@ -1,7 +1,6 @@
 """AddSign and PowerSign (Bello, Zoph, Vasudevan and Le, 2017)."""
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,24 +10,34 @@ from jax import Array
 from .._core.checks import POSITIVE
 from .._core.dense import dense
 from .._core.numerics import ema
-from .._core.rule import Step, rule
-from .._core.transform import transform
+from .._core.rule import Rule
+from .._core.transform import hyper, transform
 from .._core.types import DType, Scalar, ScalarOrSchedule, Tree
 
 
-def _agreement(s: Step, beta: Array) -> Array:
-    s.m = ema(s.m, s.grad, beta)
-    return jnp.sign(s.grad) * jnp.sign(s.m)  # The sign of the product would underflow.
+def _agreement(grad: Array, m: Array) -> Array:
+    return jnp.sign(grad) * jnp.sign(m)  # The sign of the product would underflow.
 
 
-@rule("m")
-def _add_sign(s: Step, lr: Array, alpha: Array, sign_decay: Array, beta: Array) -> None:
-    s.descend(lr * (alpha + sign_decay * _agreement(s, beta)) * s.grad)
+def _add_sign(
+    grad: Array, m: Array, *, lr: Array, alpha: Array, sign_decay: Array, beta: Array
+) -> tuple[Array, ...]:
+    m = ema(m, grad, beta)
+    return -lr * (alpha + sign_decay * _agreement(grad, m)) * grad, m
 
 
-@rule("m")
-def _power_sign(s: Step, lr: Array, logbase: Array, sign_decay: Array, beta: Array) -> None:
-    s.descend(lr * jnp.exp(logbase * sign_decay * _agreement(s, beta)) * s.grad)
+def _power_sign(
+    grad: Array, m: Array, *, lr: Array, logbase: Array, sign_decay: Array, beta: Array
+) -> tuple[Array, ...]:
+    m = ema(m, grad, beta)
+    # The agreement is 1, -1, 0 or NaN, so two scalars stand for an `exp` of each element.
+    agreement, log = _agreement(grad, m), logbase * sign_decay
+    factor = jnp.where(agreement < 0, jnp.exp(-log), 1 + log * agreement)
+    return -lr * jnp.where(agreement > 0, jnp.exp(log), factor) * grad, m
+
+
+ADD_SIGN = Rule(_add_sign, ("m",))
+POWER_SIGN = Rule(_power_sign, ("m",))
 
 
 def apply_add_sign(
@@ -52,7 +61,17 @@ def apply_add_sign(
         >>> print(var, m)
         [0.5 1. ] [ 1. -1.]
     """
-    return dense("apply_add_sign", _add_sign, locals())
+    return dense(
+        "apply_add_sign",
+        ADD_SIGN,
+        var,
+        m,
+        lr=lr,
+        alpha=alpha,
+        sign_decay=sign_decay,
+        beta=beta,
+        grad=grad,
+    )
 
 
 def apply_power_sign(
@@ -75,7 +94,17 @@ def apply_power_sign(
         >>> print(f"{var[0]:.3f}", m)
         1.282 [1.]
     """
-    return dense("apply_power_sign", _power_sign, locals())
+    return dense(
+        "apply_power_sign",
+        POWER_SIGN,
+        var,
+        m,
+        lr=lr,
+        logbase=logbase,
+        sign_decay=sign_decay,
+        beta=beta,
+        grad=grad,
+    )
 
 
 class SignState(NamedTuple):
@@ -102,7 +131,16 @@ def add_sign(
         sign_decay: The agreement's weight: a number, or a schedule such as `linear_sign_decay`.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
-    return transform("add_sign", _add_sign, SignState, locals())
+    return transform(
+        "add_sign",
+        ADD_SIGN,
+        SignState,
+        learning_rate,
+        alpha=alpha,
+        beta=beta,
+        sign_decay=sign_decay,
+        state_dtype=state_dtype,
+    )
 
 
 def scale_by_add_sign(
@@ -113,15 +151,20 @@ def scale_by_add_sign(
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
     """`add_sign` without its rate and minus sign, to go before `optax.scale_by_learning_rate`."""
-    return transform("scale_by_add_sign", _add_sign, SignState, dict(locals(), learning_rate=-1.0))
+    return transform(
+        "scale_by_add_sign",
+        ADD_SIGN,
+        SignState,
+        -1.0,
+        alpha=alpha,
+        beta=beta,
+        sign_decay=sign_decay,
+        state_dtype=state_dtype,
+    )
 
 
-def _with_logbase(hypers: dict[str, Array], step: Array) -> dict[str, Array]:
-    others = {name: value for name, value in hypers.items() if name != "base"}
-    return {**others, "logbase": jnp.log(hypers["base"])}
-
-
-_power_sign_transform = partial(transform, limits={"base": POSITIVE}, derive=_with_logbase)
+def _with_logbase(step: Array, *, base: Array, **hypers: Array) -> dict[str, Array]:
+    return {**hypers, "logbase": jnp.log(base)}
 
 
 def power_sign(
@@ -141,7 +184,17 @@ def power_sign(
         sign_decay: The agreement's weight: a number, or a schedule such as `linear_sign_decay`.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
-    return _power_sign_transform("power_sign", _power_sign, SignState, locals())
+    return transform(
+        "power_sign",
+        POWER_SIGN,
+        SignState,
+        learning_rate,
+        base=hyper("power_sign", "base", base, POSITIVE),
+        beta=beta,
+        sign_decay=sign_decay,
+        state_dtype=state_dtype,
+        derive=_with_logbase,
+    )
 
 
 def scale_by_power_sign(
@@ -152,6 +205,14 @@ def scale_by_power_sign(
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
     """`power_sign` without its rate and minus sign, to go before `optax.scale_by_learning_rate`."""
-    return _power_sign_transform(
-        "scale_by_power_sign", _power_sign, SignState, dict(locals(), learning_rate=-1.0)
+    return transform(
+        "scale_by_power_sign",
+        POWER_SIGN,
+        SignState,
+        -1.0,
+        base=hyper("scale_by_power_sign", "base", base, POSITIVE),
+        beta=beta,
+        sign_decay=sign_decay,
+        state_dtype=state_dtype,
+        derive=_with_logbase,
     )

@@ -24,7 +24,7 @@ def _decay(
 
     def schedule(count: ArrayLike) -> Array:
         # XLA divides by a constant through its reciprocal, which can fall short of a whole period.
-        whole, rest = jnp.divmod(total * jnp.minimum(count, steps), steps)
+        whole, rest = jnp.divmod(total * jnp.minimum(jnp.asarray(count, float), steps), steps)
         periods = whole + rest / steps
         return jnp.where(periods < end, curve(periods), 0)
 
