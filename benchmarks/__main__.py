@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -9,32 +10,53 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
-from . import ops, report, rows, transforms
-from .race import settings
+from . import ops, peers, report, rows, transforms
+from .race import race, settings
 
+# A suite yields the name of each race, and a function that builds its contenders.
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(ops.dense, ops.bfloat16, ops.sizes),
-        *(transforms.transforms, transforms.tree),
-        *(rows.rows, rows.scaling, rows.sparse),
+        *(ops.dense, ops.bfloat16, ops.undonated, ops.sizes),
+        *(transforms.apply_gradients, transforms.two_calls, transforms.tree),
+        *(rows.rows, rows.variants, rows.scaling, rows.tables, rows.sparse),
         ops.eager,
     )
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES, help="the suites to run")
-parser.add_argument("--rounds", type=int, default=settings.rounds, help="turns for each contender")
-parser.add_argument("--scale", type=int, default=1, help="shrink the arrays by this factor")
-parser.add_argument("--write", type=Path, metavar="PAGE.md", help="write the tables and a chart")
+add = parser.add_argument
+add("--only", nargs="+", choices=SUITES, default=SUITES, help="the suites to run")
+add("--match", type=re.compile, default="", metavar="REGEX", help="search in 'suite: race'")
+add("--list", action="store_true", help="name the races instead of running them")
+add("--baseline", type=Path, metavar="DIR", help="a checkout of version 0.1, to race as a peer")
+add("--rounds", type=int, default=settings.rounds, help="turns for each contender")
+add("--scale", type=int, default=1, help="shrink the arrays by this factor")
+add("--write", type=Path, metavar="PAGE.md", help="write the tables, and a chart as PAGE.png")
 options = parser.parse_args()
+
 settings.rounds, settings.scale = options.rounds, options.scale
+if options.baseline:
+    if not (options.baseline / "jaxapply/__init__.py").exists():
+        parser.error(f"--baseline must contain the folder jaxapply, got {options.baseline}")
+    settings.baseline = peers.other_version(options.baseline)
+
+chosen = {
+    suite: {work: x for work, x in SUITES[suite]() if options.match.search(f"{suite}: {work}")}
+    for suite in options.only
+}
+if not any(chosen.values()):
+    parser.error("--match matches no race; --list names them")
+if options.list:
+    print(*(f"{suite}: {work}" for suite in chosen for work in chosen[suite]), sep="\n")
+    parser.exit()
 
 print(report.machine())
-sections = {}
-for name in options.only:
-    title = SUITES[name].__doc__
-    sections[title] = list(SUITES[name]())
-    print(f"\n{title}\n\n{report.table(sections[title])}", flush=True)
+sections, results = [], {}
+for suite in filter(chosen.get, chosen):
+    races = [race(work, build()) for work, build in chosen[suite].items()]
+    results |= {f"{suite}: {x.work}": x for x in races}
+    sections.append(f"## {SUITES[suite].__doc__}\n\n{report.table(races)}")
+    print(f"\n{sections[-1]}", flush=True)
 if options.write:
-    report.write(options.write, sections)
+    report.write(options.write, sections, results)

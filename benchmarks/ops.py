@@ -1,16 +1,26 @@
-"""The dense ops against TensorFlow's kernels, and what an eager call costs."""
+"""The dense ops against TensorFlow's and PyTorch's kernels, and what an eager call costs."""
+
+import inspect
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxapply as ja
-from tests.helpers import cases
+from jaxapply._native import fuse
 
 from . import peers
-from .race import US, Contender, donating, race, settings
+from .race import BASELINE, US, Contender, jitted, settings, values
 
-CASES = {str(case): case for case in cases.plain(cases.ALL)}
+DENSE = [
+    "AssignAddVariableOp",
+    *("ApplyGradientDescent", "ApplyProximalGradientDescent", "ApplyMomentum"),
+    *("ApplyKerasMomentum", "ApplyAdagrad", "ApplyAdagradV2", "ApplyProximalAdagrad"),
+    *("ApplyAdagradDA", "ApplyAdadelta", "ApplyRMSProp", "ApplyCenteredRMSProp", "ApplyFtrl"),
+    *("ApplyFtrlV2", "ApplyAdam", "ApplyAdamWithAmsgrad", "ApplyAdaMax", "ApplyAddSign"),
+    "ApplyPowerSign",
+]
 FUSED = {
     "ApplyGradientDescent": ("SGD", {}),
     "ApplyMomentum": ("SGD", {"momentum": 0.9}),
@@ -18,73 +28,123 @@ FUSED = {
     "ApplyAdam": ("Adam", {}),
     "ApplyAdamWithAmsgrad": ("Adam", {"amsgrad": True}),
 }
+NUMBERS = {
+    **{"lr": 0.1, "alpha": 0.1, "momentum": 0.9, "rho": 0.8, "epsilon": 0.01, "global_step": 3},
+    **{"l1": 0.3, "l2": 0.2, "l2_shrinkage": 0.1, "lr_power": -0.5},
+    **{"beta1": 0.9, "beta2": 0.99, "beta1_power": 0.81, "beta2_power": 0.98},
+    **{"beta": 0.6, "sign_decay": 0.7, "logbase": 0.8},
+}
 
 
-def ours(case, state, operands):
-    """The op with its hyperparameters traced, as they are under a schedule."""
-    return donating(
-        lambda state, operands, numbers: case.step(state, operands, **numbers),
-        state,
-        operands,
-        case.settings,
-        result=lambda state: state[case.state_names[0]],
-    )
+class Op:
+    """An op by TensorFlow's name, with its arguments sorted into state, numbers and gradient."""
+
+    def __init__(self, name):
+        self.resource_name = name if name.endswith("VariableOp") else "Resource" + name
+        letters = name.removesuffix("VariableOp").lower()
+        self.name = next(x for x in ja.__all__ if x.replace("_", "") == letters)
+        parameters = inspect.signature(getattr(ja, self.name)).parameters.values()
+        self.arguments = [x.name for x in parameters if x.default is x.empty]
+        self.numbers = {x: NUMBERS[x] for x in self.arguments if x in NUMBERS}
+        *self.state, self.grad = (x for x in self.arguments if x not in {*NUMBERS, "indices"})
+
+    def inputs(self, shape, dtype=np.float32, grad_shape=None):
+        """The state, as a list, and the other operands by name."""
+        state = [values(shape, dtype), *[np.full(shape, 0.5, dtype)] * (len(self.state) - 1)]
+        return state, self.numbers | {self.grad: values(grad_shape or shape, dtype, seed=1)}
+
+    def contender(self, library, state, operands, **options):
+        """The op with its hyperparameters traced, as they are under a schedule."""
+
+        def step(state, operands, ids=None):
+            operands = operands if ids is None else operands | {"indices": ids}
+            return jax.tree.leaves(getattr(library, self.name)(*state, **operands))
+
+        return library and jitted(step, state, operands, **options)
 
 
-def _race(name, size, dtype=np.float32, work=None):
-    case, shape = CASES[name], (settings.size(size),)
-    state, operands = case.state(dtype, shape), case.operands(0, dtype, shape)
-    (grad,), exact = operands.values(), dtype == np.float32  # TensorFlow rounds halves more often.
+def _only_adding(state, grad):
+    """The least that a step over these arrays can cost."""
+    return fuse(lambda state: [x + grad for x in state], state)
+
+
+def _float32(name, size, floor=False):
+    op = Op(name)
+    state, operands = op.inputs(settings.size(size))
     contenders = {
-        US: ours(case, state, operands),
-        "TensorFlow": peers.raw_op(case, state, operands, agrees=exact),
+        US: op.contender(ja, state, operands),
+        "TensorFlow": peers.tf_op(op, state, operands),
+        "only adding": floor and jitted(_only_adding, state, operands[op.grad], agrees=False),
     }
-    if name in FUSED and exact:
+    if name in FUSED:
         optimizer, options = FUSED[name]
-        fused = not (peers.ON_GPU and optimizer == "Adagrad")
-        contenders["torch fused"] = peers.torch_optimizer(
-            optimizer, state["var"], grad, lr=0.1, fused=fused, **options
+        contenders["PyTorch"] = peers.torch_fused(
+            optimizer, state[0], operands[op.grad], lr=0.1, **options
         )
-    return race(work or name, contenders, (2 * len(state) + 1) * grad.nbytes)
+    return contenders
 
 
 def dense():
     """Dense ops, 2^24 float32"""
-    x = np.zeros(settings.size(2**26), np.float32)
-    yield race("In-place `x + 1`, 2^26", {US: donating(lambda x: x + 1, x)}, 2 * x.nbytes)
-    for case in [*cases.plain(cases.DENSE), CASES["AssignAddVariableOp"]]:
-        yield _race(str(case), 2**24)
-
-
-def bfloat16():
-    """Dense ops, 2^24 bfloat16"""
-    for name in "ApplyGradientDescent", "ApplyAddSign", "ApplyAdam", "ApplyFtrl":
-        yield _race(name, 2**24, jnp.bfloat16)
+    for name in DENSE:
+        yield name, partial(_float32, name, 2**24, floor=True)
 
 
 def sizes():
     """Dense ops by size, float32"""
     for name in "ApplyAdam", "ApplyFtrl":
-        for power in range(10, 27, 4):
-            yield _race(name, 2**power, work=f"{name}, 2^{power}")
+        for power in range(14, 23, 2):
+            yield f"{name}, 2^{power}", partial(_float32, name, 2**power)
 
 
-def _eager(name):
-    case = CASES[name]
-    host = case.state(shape=(1000,)), case.operands(shape=(1000,))
-    state, operands = jax.tree.map(jnp.asarray, host)
-    arguments = state | operands | case.settings
-    bare = jax.jit(case.pure)  # The same program, with the checks traced away.
-    refs = arguments | {key: ja.Ref(x) for key, x in state.items()}
-    raw, theirs = getattr(ja.raw_ops, case.name), {"TensorFlow": peers.raw_op(case, *host)}
-    positional = [arguments[key] for key in case.arguments]
-    pure = Contender(lambda: jax.block_until_ready(case.pure(*positional)))
-    unchecked = Contender(lambda: jax.block_until_ready(bare(*positional)))
-    yield race(f"{name}, pure", {US: pure, "bare `jit`": unchecked, **theirs})
-    yield race(f"{name}, on `Ref`s", {US: Contender(lambda: raw(**refs))} | theirs)
+def bfloat16():
+    """Dense ops, 2^24 bfloat16"""
+
+    def build(op):
+        inputs = op.inputs(settings.size(2**24), jnp.bfloat16)
+        return {
+            US: op.contender(ja, *inputs),
+            "TensorFlow": peers.tf_op(op, *inputs, agrees=False),  # It rounds more often.
+            BASELINE: op.contender(settings.baseline, *inputs),
+        }
+
+    for name in "ApplyGradientDescent", "ApplyAddSign", "ApplyAdam", "ApplyFtrl":
+        yield name, partial(build, Op(name))
+
+
+def undonated():
+    """Dense ops without donation, 2^24 float32"""
+
+    def build(op):
+        inputs = op.inputs(settings.size(2**24))
+        return {
+            US: op.contender(ja, *inputs, donate=False),
+            BASELINE: op.contender(settings.baseline, *inputs, donate=False),
+        }
+
+    for name in "ApplyGradientDescent", "ApplyMomentum", "ApplyAdam", "ApplyFtrl":
+        yield name, partial(build, Op(name))
+
+
+def _eager(op, on_refs):
+    state, operands = op.inputs(1000)
+    theirs = {"TensorFlow": peers.tf_op(op, state, operands, agrees=False)}
+    arguments = operands | {op.grad: jnp.array(operands[op.grad])}
+    for name, x in zip(op.state, state, strict=True):
+        arguments[name] = ja.Ref(x) if on_refs else jnp.array(x)
+    if on_refs:
+        return {US: Contender(partial(getattr(ja.raw_ops, op.resource_name), **arguments))} | theirs
+
+    def calling(function):
+        positional = [arguments[name] for name in op.arguments]
+        return Contender(lambda: jax.block_until_ready(function(*positional)))
+
+    pure = getattr(ja, op.name)  # Under `jit` it is the same program, with the checks traced away.
+    return {US: calling(pure), "bare `jit`": calling(jax.jit(pure))} | theirs
 
 
 def eager():
     """An eager call on 1,000 elements"""
     for name in "ApplyGradientDescent", "ApplyAdam", "ApplyFtrl":
-        yield from _eager(name)
+        yield f"{name}, pure", partial(_eager, Op(name), on_refs=False)
+        yield f"{name}, on Refs", partial(_eager, Op(name), on_refs=True)

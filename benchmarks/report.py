@@ -7,10 +7,26 @@ from importlib.metadata import version
 from pathlib import Path
 
 import jax
-import numpy as np
 
 from . import peers
 from .race import settings
+
+# The chart's bars: a label, the race, and the peer.
+HEADLINES = [
+    ("FTRL", "dense: ApplyFtrl", "TensorFlow"),
+    ("AddSign", "dense: ApplyAddSign", "TensorFlow"),
+    ("Adam", "dense: ApplyAdam", "TensorFlow"),
+    ("Adam in bfloat16", "bfloat16: ApplyAdam", "TensorFlow"),
+    ("Adagrad on embedding rows", "rows: Adagrad, embedding", "TensorFlow"),
+    ("FTRL on hashed features", "rows: FTRL, wide", "TensorFlow"),
+    ("Eager Adam, 1,000 elements", "eager: ApplyAdam, on Refs", "TensorFlow"),
+    ("Adam, against the fused kernel", "dense: ApplyAdam", "PyTorch"),
+    ("Adagrad on embedding rows", "rows: Adagrad, embedding", "PyTorch"),
+    ("Adagrad on embedding rows", "rows: Adagrad, embedding", "FBGEMM"),
+    ("AdamW through apply_gradients", "apply_gradients: optax.adamw", "Optax"),
+    ("AdamW on a 196-leaf model", "tree: optax.adamw, step", "Optax"),
+]
+COLOURS = {"TensorFlow": "#e69f00", "PyTorch": "#cc79a7", "FBGEMM": "#009e73", "Optax": "#0072b2"}
 
 
 def machine():
@@ -19,7 +35,9 @@ def machine():
     cpu = f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
     hardware = cpu if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
     versions = [f"{name} {version(name)}" for name in ("jax", "optax")]
-    versions += [f"{x.__name__} {x.__version__}" for x in (peers.tf, peers.torch) if x]
+    versions += [
+        f"{x.__name__} {x.__version__}" for x in (peers.tf, peers.torch, peers.fbgemm) if x
+    ]
     return f"{hardware}; Python {platform.python_version()}, {', '.join(versions)}"
 
 
@@ -40,54 +58,45 @@ def table(races):
         return f"**{middle:.2f}** ({low:.2f} to {high:.2f})"
 
     columns = {"Work": lambda race: race.work, "Time": lambda race: _duration(race.median())}
-    if races[0].traffic:
-        columns["GB/s"] = lambda race: f"{race.traffic / race.median() / 1e9:.0f}"
     columns |= {f"Speed over {x}": lambda race, x=x: cell(race, x) for x in _rivals(races)}
     lines = [columns, ["---"] * len(columns), *([f(x) for f in columns.values()] for x in races)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def write(path, sections):
-    """Writes the page at `path`, with its chart beside it."""
-    chart = path.with_suffix(".png")
-    _draw(chart, sections)
+def write(path, sections, races):
+    """Writes the page at `path`, and beside it a chart of the headline races that were run."""
     parts = [
         f"# Benchmark on {jax.default_backend().upper()}, JAX {jax.__version__}",
         f"{machine()}. Written by `python -m benchmarks --write`: medians of {settings.rounds} "
-        "rounds,\nwith quartiles in brackets. A speed above 1 means that jaxapply is faster. "
-        "[Performance](../performance.md)\ngives the method.",
-        f"![Speed over each peer]({chart.name})",
-        *(f"## {title}\n\n{table(races)}" for title, races in sections.items()),
+        "rounds\n(at most 3 for compile times), with quartiles in brackets. A speed above 1 means "
+        "that jaxapply is faster.\n[Performance](../performance.md) gives the method.",
     ]
-    path.write_text("\n\n".join(parts) + "\n")
+    bars = [
+        (label, peer, races[name].speed(peer)[1])
+        for label, name, peer in HEADLINES
+        if name in races and peer in races[name].seconds
+    ]
+    if bars:
+        _draw(chart := path.with_suffix(".png"), bars)
+        parts.append(f"![Speed over each peer]({chart.name})")
+    path.write_text("\n\n".join([*parts, *sections]) + "\n", "utf-8")
 
 
-def _draw(path, sections):
+def _draw(path, bars):
     from matplotlib.figure import Figure
 
-    charted = {
-        title: [race for race in races if len(race.seconds) > 1]
-        for title, races in sections.items()
-        if re.match("Dense ops, 2.24 float32|Transform|Row steps|Sparse", title)
-    }
-    heights = [len(races) + 2 for races in charted.values()]
-    figure = Figure((7.5, 0.2 * sum(heights) + 1), layout="constrained")
-    panels = figure.subplots(len(heights), sharex=True, height_ratios=heights, squeeze=False)
-    colours = {}
-    for (axes,), (title, races) in zip(panels, charted.items(), strict=True):
-        for peer in _rivals(races):
-            rows = [i for i, race in enumerate(races) if peer in race.seconds]
-            low, middle, high = np.transpose([races[i].speed(peer) for i in rows])
-            colour = colours.setdefault(peer.split()[0], f"C{len(colours)}")
-            errors = middle - low, high - middle
-            axes.errorbar(middle, rows, xerr=errors, fmt="o", ms=4, color=colour, label=peer)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set_yticks(range(len(races)), [race.work.strip("`") for race in races], fontsize=8)
-        axes.set(xscale="log", ylim=(len(races), -1))
-        axes.set_title(title.replace("`", ""), fontsize=9, loc="left")
-        axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-        axes.grid(alpha=0.3)
-    ticks = [0.25, 0.5, 1, 2, 4, 8, 16, 32]
-    axes.set_xticks(ticks, map(str, ticks))
+    figure = Figure((8, 0.3 * len(bars) + 1.2), layout="constrained")
+    axes = figure.subplots()
+    for peer, colour in COLOURS.items():
+        if speeds := {i: speed for i, (_, name, speed) in enumerate(bars) if name == peer}:
+            drawn = axes.barh(list(speeds), list(speeds.values()), 0.7, color=colour, label=peer)
+            backing = {"color": "white", "pad": 0}  # Hides the line at 1 behind a label.
+            axes.bar_label(drawn, fmt="{:.2f}", padding=4, bbox=backing)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(bars)), [label for label, _, _ in bars])
+    axes.set_ylim(len(bars) - 0.4, -0.6)
     axes.set_xlabel("jaxapply's speed over the peer's (right of the line is faster)")
-    figure.savefig(path, dpi=90)
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper right", ncols=len(COLOURS), frameon=False)
+    figure.savefig(path, dpi=110)

@@ -1,114 +1,178 @@
-"""Row steps and sparse ops on big tables."""
+"""Row steps and sparse ops on big tables. Each batch has new ids."""
+
+from functools import cache, partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 import jaxapply as ja
-from tests.helpers import cases, optimizers
 
-from . import ops, peers
-from .race import US, donating, race, settings
+from . import peers
+from .ops import NUMBERS, Op
+from .race import BASELINE, US, compiling, jitted, settings, values
+from .transforms import in_two_calls
 
 # The table's shape and the number of ids in a batch.
-SHAPES = {"embedding": ((10**6, 64), 8192), "wide": ((2**24,), 160_000)}
+LAYOUTS = {"embedding": ((10**6, 64), 8192), "wide": ((2**24,), 160_000)}
+RATE, ACCUMULATOR = NUMBERS["lr"], 0.1
 
 
-def _batch(shape, count, pattern="Zipf"):
-    """A table's shape, ids and a gradient for each. Zipf's frequent ids are spread by a hash."""
-    height, count, random = settings.size(shape[0]), settings.size(count), np.random.RandomState(0)
+@cache
+def _ids(height, count, pattern):
+    """Enough batches that their rows have left the cache when the first comes round again."""
+    random, shape = np.random.default_rng(0), (np.clip(2**22 // count, 4, 256), count)
+    first = random.integers(height, size=(shape[0], 1))
     ids = {
-        "Zipf": lambda: np.uint64(random.zipf(1.1, count)) * np.uint64(2654435761) % height,
-        "distinct": lambda: random.permutation(height)[:count],
-        "random": lambda: random.randint(0, height, count),
-        "sorted": lambda: np.sort(random.randint(0, height, count)),
-        "strided": lambda: np.arange(count) * 64 % height,
-        "equal": lambda: np.full(count, 7),
+        # A hash spreads the frequent ids over the table.
+        "Zipf": lambda: np.uint64(random.zipf(1.1, shape)) * np.uint64(2654435761),
+        "random": lambda: random.integers(height, size=shape),
+        "sorted": lambda: np.sort(random.integers(height, size=shape)),
+        "strided": lambda: first + 64 * np.arange(count),
+        "equal": lambda: np.broadcast_to(first, shape),
     }[pattern]()
-    return (height, *shape[1:]), np.int32(ids), cases.draw(random, (count, *shape[1:]), np.float32)
+    return list(np.int32(ids % height))
 
 
-def _loss(table, ids, grad):
-    """Its gradient has one row of `grad` for each id."""
-    return (table[ids] * grad).sum()
+class Problem:
+    """A table of ones, batches of ids, and a target for each looked-up row."""
+
+    def __init__(self, layout, pattern="Zipf", taller=1, more_ids=1):
+        (height, *row), count = LAYOUTS[layout]
+        self.shape = taller * settings.size(height), *row
+        self.ids = _ids(self.shape[0], more_ids * settings.size(count), pattern)
+        self.target = values((len(self.ids[0]), *row))
+
+    def full(self, value):
+        return np.full(self.shape, value, np.float32)
+
+    def contender(self, step, tx, dtype=jnp.float32, agrees=True):
+        table, batches = jnp.ones(self.shape, dtype), [(x,) for x in self.ids]
+        state, target = (table, jax.jit(tx.init)(table)), self.target.astype(dtype)
+        return jitted(partial(step, tx), state, target, batches=batches, agrees=agrees)
 
 
-def _on_rows(tx, shape, ids, grad, **options):
-    def step(state, ids, grad):
-        params, opt_state = state
-        rows = ja.select_rows(params, ids)
-        grads = jax.grad(_loss)(rows.params, rows.ids, grad)
-        return ja.update_rows(tx, grads, opt_state, params, rows)
-
-    table = np.ones(shape, np.float32)
-    return donating(step, (table, tx.init(table)), ids, grad, **options)
+def _loss(tables, target, ids):
+    errors = jax.tree.map(lambda table, ids: jnp.square(table[ids] - target).sum(), tables, ids)
+    return sum(jax.tree.leaves(errors)) / 2
 
 
-def _summed(indices, grad):
-    distinct, positions = peers.tf.unique(indices)
-    total = peers.tf.math.unsorted_segment_sum(grad, positions, peers.tf.size(distinct))
-    return {"indices": distinct, "grad": total}
+def _on_rows(tx, state, target, ids, library=ja):
+    params, opt_state = state
+    rows = library.select_rows(params, ids)
+    grads = jax.grad(_loss)(rows.params, target, rows.ids)
+    return library.update_rows(tx, grads, opt_state, params, rows)
 
 
-def _adagrad_peers(table, ids, grad):
-    def dense(state, ids, grad):
-        return optimizers.step(tx, *state, jax.grad(_loss)(state[0], ids, grad))
+def _dense(tx, state, target, ids):
+    return in_two_calls(tx, state, jax.grad(_loss)(state[0], target, ids))
 
-    tx = optax.adagrad(0.1)
+
+def _adagrad(problem):
+    table, data = problem.full(1), (problem.target, problem.ids)
     return {
-        "torch": peers.torch_optimizer(
-            "Adagrad", table, grad, ids, agrees=True, lr=0.1, initial_accumulator_value=0.1
+        US: problem.contender(_on_rows, ja.adagrad(RATE, ACCUMULATOR)),
+        "TensorFlow": peers.tf_rows(
+            Op("SparseApplyAdagrad"), [table, problem.full(ACCUMULATOR)], *data
         ),
-        "dense Optax": donating(dense, (table, tx.init(table)), ids, grad),
+        "PyTorch": peers.torch_rows(
+            "Adagrad", table, *data, lr=RATE, initial_accumulator_value=ACCUMULATOR
+        ),
+        "FBGEMM": peers.fbgemm_rows("EXACT_ADAGRAD", table, *data, ACCUMULATOR, learning_rate=RATE),
+        "dense Optax": problem.contender(_dense, optax.adagrad(RATE, ACCUMULATOR)),
     }
 
 
+def _ftrl(problem):
+    op, state = Op("SparseApplyFtrl"), [problem.full(x) for x in (1, ACCUMULATOR, 0)]
+    tx = ja.ftrl(RATE, initial_accumulator_value=ACCUMULATOR, l1=NUMBERS["l1"], l2=NUMBERS["l2"])
+    return {
+        US: problem.contender(_on_rows, tx),
+        "TensorFlow": peers.tf_rows(op, state, problem.target, problem.ids),
+    }
+
+
+def _adam(problem):
+    tx, old = optax.adam(RATE), settings.baseline
+    return {
+        US: problem.contender(_on_rows, tx),
+        "PyTorch": peers.torch_rows(
+            "SparseAdam", problem.full(1), problem.target, problem.ids, agrees=False, lr=RATE
+        ),
+        BASELINE: old and problem.contender(partial(_on_rows, library=old), tx),
+    }
+
+
+def _race(build, layout):
+    return lambda: build(Problem(layout))
+
+
 def rows():
-    """Row steps on Zipf ids, duplicates summed"""
-    for name, tx in ("Adagrad", ja.adagrad(0.1)), ("Ftrl", ja.ftrl(0.3, **cases.PENALTIES)):
-        case = ops.CASES["SparseApply" + name]
-        for label, layout in SHAPES.items():
-            shape, ids, grad = _batch(*layout)
-            starts = zip(case.state_names, (1, 0.1, 0), strict=False)
-            state = {slot: np.full(shape, x, np.float32) for slot, x in starts}
-            contenders = {
-                US: _on_rows(tx, shape, ids, grad),
-                "TensorFlow": peers.raw_op(case, state, {"indices": ids, "grad": grad}, _summed),
-            }
-            others = _adagrad_peers(state["var"], ids, grad) if name == "Adagrad" else {}
-            yield race(f"{name}, {label}", contenders | others)
+    """Row steps on Zipf ids: lookup, gradient and update"""
+    for name, build in ("Adagrad", _adagrad), ("FTRL", _ftrl), ("optax.adam", _adam):
+        for layout in LAYOUTS:
+            yield f"{name}, {layout}", _race(build, layout)
+
+
+def _bfloat16(problem):
+    tx = ja.adagrad(RATE)
+    return {
+        US: problem.contender(_on_rows, tx, jnp.bfloat16, agrees=False),
+        "float32": problem.contender(_on_rows, tx, agrees=False),
+    }
+
+
+def variants():
+    """Other row steps on Zipf ids"""
+    for layout in LAYOUTS:
+        yield f"bfloat16 Adagrad, {layout}", _race(_bfloat16, layout)
 
 
 def scaling():
     """Adagrad row steps against the same step on random ids"""
 
-    def step(*layout):
-        return _on_rows(ja.adagrad(0.1), *_batch(*layout), result=None)
+    def build(layout, change):
+        problems = Problem(layout, **{"pattern": "random"} | change), Problem(layout, "random")
+        ours, plain = (x.contender(_on_rows, ja.adagrad(RATE), agrees=False) for x in problems)
+        return {US: ours, "random ids": plain}
 
-    for label, ((height, *row), count) in SHAPES.items():
-        shape = height, *row
-        base = {"base": step(shape, count, "random")}
-        changes = {
-            "table 10 times taller": ((10 * height, *row), count, "random"),
-            "10 times the ids": (shape, 10 * count, "random"),
-            **{f"{x} ids": (shape, count, x) for x in ("strided", "sorted", "equal")},
+    changes = {"table 4 times taller": {"taller": 4}, "10 times the ids": {"more_ids": 10}}
+    changes |= {f"{x} ids": {"pattern": x} for x in ("strided", "sorted", "equal")}
+    for layout in LAYOUTS:
+        for name, change in changes.items():
+            yield f"{layout}, {name}", partial(build, layout, change)
+
+
+def tables():
+    """Tracing and compiling one step for 26 tables of 10 to 10^7 rows"""
+
+    def build(tx):
+        heights = np.geomspace(10, 10**7, 26).astype(int)
+        params = [jax.ShapeDtypeStruct((n, 16), jnp.float32) for n in heights]
+        ids = [np.zeros(2048, np.int32)] * len(params)
+        arguments = (params, jax.eval_shape(tx.init, params)), values((2048, 16)), ids
+        return {
+            US: compiling(partial(_on_rows, tx), *arguments),
+            "dense Optax": compiling(partial(_dense, tx), *arguments),
         }
-        for change, layout in changes.items():
-            yield race(f"{label}, {change}", {US: step(*layout), **base})
+
+    yield "optax.adagrad", partial(build, optax.adagrad(RATE))
+    yield "optax.adam", partial(build, optax.adam(RATE))
+
+
+def _in_sequence(name, problem):
+    op = Op(name)
+    inputs = op.inputs(problem.shape, grad_shape=problem.target.shape)
+    return {
+        US: op.contender(ja, *inputs, batches=[(x,) for x in problem.ids]),
+        # TensorFlow's Adagrad gives the repeats of an id to threads that race.
+        "TensorFlow": peers.tf_op(op, *inputs, problem.ids, agrees=name != "SparseApplyAdagrad"),
+    }
 
 
 def sparse():
-    """Sparse ops, duplicates in sequence"""
+    """Sparse ops on Zipf ids, duplicates in sequence"""
     for name in "SparseApplyAdagrad", "SparseApplyFtrl":
-        case = ops.CASES[name]
-        for label, layout in SHAPES.items():
-            for pattern in "distinct", "Zipf":
-                shape, ids, grad = _batch(*layout, pattern)
-                state = {slot: np.ones(shape, np.float32) for slot in case.state_names}
-                operands = {"indices": ids, "grad": grad}
-                races = name == "SparseApplyAdagrad" and pattern == "Zipf"  # TensorFlow's threads.
-                contenders = {
-                    US: ops.ours(case, state, operands),
-                    "TensorFlow": peers.raw_op(case, state, operands, agrees=not races),
-                }
-                yield race(f"{name}, {label}, {pattern}", contenders)
+        for layout in LAYOUTS:
+            yield f"{name}, {layout}", _race(partial(_in_sequence, name), layout)

@@ -1,102 +1,113 @@
-"""Transforms with `apply_updates`, against Optax's namesakes and our own ops."""
+"""Whole dense steps of Optax transforms, ours and Optax's own."""
+
+from functools import partial
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 import optax
 
 import jaxapply as ja
-from tests.helpers import cases, optimizers
 
-from . import ops, peers
-from .race import US, Contender, donating, race, settings
+from . import peers
+from .race import BASELINE, US, compiling, jitted, settings, values
 
-# The op behind each transform, and the Optax optimizer that does the same work.
-TWINS = {
-    "gradient_descent": ("GradientDescent", optax.sgd(0.01)),
-    "proximal_gradient_descent": ("ProximalGradientDescent", None),
-    "momentum": ("Momentum", optax.sgd(0.01, 0.9)),
-    "keras_momentum": ("KerasMomentum", optax.sgd(0.01, 0.9)),
-    "adagrad": ("AdagradV2", optax.adagrad(0.01)),
-    "proximal_adagrad": ("ProximalAdagrad", None),
-    "adagrad_da": ("AdagradDA", None),
-    "adadelta": ("Adadelta", optax.adadelta(0.01)),
-    "rmsprop": ("RMSProp", optax.rmsprop(0.01, eps=1e-10, initial_scale=1, momentum=0.0)),
-    "ftrl": ("FtrlV2", None),
-    "adam": ("Adam", optax.adam(0.01)),
-    "adamax": ("AdaMax", optax.adamax(0.01)),
-    "add_sign": ("AddSign", None),
-    "power_sign": ("PowerSign", None),
+RATE = 0.01
+OPTIMIZERS = {
+    "optax.adamw": optax.adamw(RATE),
+    "optax.adabelief": optax.adabelief(RATE),
+    "ja.adam": ja.adam(RATE),
 }
-OTHER_FORMULA = {"adadelta", "adam"}
+# The Optax optimizer that does the same work as each of ours.
+NAMESAKES = {
+    "momentum": optax.sgd(RATE, 0.9),
+    "adagrad": optax.adagrad(RATE),
+    "adadelta": optax.adadelta(RATE),
+    "rmsprop": optax.rmsprop(RATE, eps=1e-10, initial_scale=1, momentum=0.0),
+    "adam": optax.adam(RATE),
+    "ftrl": None,
+    "add_sign": None,
+}
 
 
-def _step(tx):
-    return lambda state, grads: optimizers.step(tx, *state, grads)
+def in_one_call(tx, state, grads):
+    return ja.apply_gradients(tx, grads, state[1], state[0])
 
 
-def stepping(tx, params, grads, **options):
-    return tx and donating(_step(tx), (params, tx.init(params)), grads, **options)
+def in_two_calls(tx, state, grads):
+    updates, opt_state = tx.update(grads, state[1], state[0])
+    return optax.apply_updates(state[0], updates), opt_state
 
 
-def transforms():
-    """Transform and `apply_updates`, 2^24 float32"""
-    shape = (settings.size(2**24),)
-    for name, (op, namesake) in TWINS.items():
-        case = ops.CASES["Apply" + op]
-        state, operands = case.state(shape=shape), case.operands(shape=shape)
-        arrays = state["var"], *operands.values()
-        unchecked = {"result": None} if name in OTHER_FORMULA else {}
-        contenders = {
-            US: stepping(getattr(ja, name)(0.01), *arrays),
-            "Optax": stepping(namesake, *arrays, **unchecked),
-            "our op": Contender(ops.ours(case, state, operands).step),
+def _stepping(how, tx, params, grads, **options):
+    params = jax.tree.map(jnp.array, params)
+    return tx and jitted(partial(how, tx), (params, jax.jit(tx.init)(params)), grads, **options)
+
+
+def _one_leaf():
+    return [values(settings.size(2**24), seed=seed) for seed in range(2)]
+
+
+def apply_gradients():
+    """`apply_gradients` against `tx.update` and `optax.apply_updates`, 2^24 float32"""
+
+    def build(tx):
+        arrays = _one_leaf()
+        return {
+            US: _stepping(in_one_call, tx, *arrays),
+            "Optax": _stepping(in_two_calls, tx, *arrays),
         }
-        yield race(f"`{name}`", contenders)
+
+    for name, tx in OPTIMIZERS.items():
+        yield name, partial(build, tx)
+        yield f"{name}, clipped", partial(build, optax.chain(optax.clip_by_global_norm(1.0), tx))
+
+
+def two_calls():
+    """Our transforms through `tx.update` and `optax.apply_updates`, 2^24 float32"""
+
+    def build(name):
+        arrays = _one_leaf()
+
+        def ours(library):
+            return library and _stepping(in_two_calls, getattr(library, name)(RATE), *arrays)
+
+        namesake = _stepping(in_two_calls, NAMESAKES[name], *arrays, agrees=name != "adadelta")
+        return {US: ours(ja), "Optax": namesake, BASELINE: ours(settings.baseline)}
+
+    for name in NAMESAKES:
+        yield name, partial(build, name)
 
 
 def _model():
-    """The 196 leaves of a 12-layer transformer of width 256: 12 million weights."""
+    """The 196 leaves of a 12-layer transformer of width 256, and their gradients."""
     width = settings.size(256)
     attention = [(width, width), (width,)] * 4
     layer = [*attention, (width, 4 * width), (4 * width,), (4 * width, width), *[(width,)] * 5]
     shapes = [(32 * width, width), (2 * width, width), *layer * 12, (width,), (width,)]
-    random = np.random.RandomState(0)
-    return [[cases.draw(random, shape, np.float32) for shape in shapes] for _ in range(2)]
-
-
-def _tf_function(optimizer, params, grads):
-    tf = peers.tf
-    variables, grads = [tf.Variable(x) for x in params], [tf.constant(x) for x in grads]
-    optimizer = getattr(tf.compat.v1.train, optimizer)(0.01)
-
-    @tf.function(autograph=False)
-    def step():
-        optimizer.apply_gradients(zip(grads, variables, strict=True))
-
-    return Contender(peers.waiting(step), variables[0].numpy)
+    return [[values(shape, seed=seed) for shape in shapes] for seed in range(2)]
 
 
 def tree():
-    """A model's 196 leaves, 12 million float32"""
-    params, grads = _model()
-    for name in "momentum", "adam", "ftrl":
-        optimizer = next(x for x in optimizers.DEFAULTS if x.name == name)
-        contenders = {
-            US: stepping(optimizer(), params, grads),
-            "Optax": stepping(TWINS[name][1], params, grads, result=None),
+    """`apply_gradients` on a model's 196 leaves, 12 million float32"""
+
+    def step(ours, theirs, in_tensorflow):
+        arrays = _model()
+        return {
+            US: _stepping(in_one_call, ours, *arrays),
+            "Optax": _stepping(in_two_calls, theirs, *arrays),
+            "TensorFlow": in_tensorflow and peers.tf_tree(in_tensorflow, RATE, *arrays),
         }
-        if peers.tf and name != "momentum":
-            contenders["TensorFlow"] = _tf_function(optimizer.witness, params, grads)
-        yield race(f"`{name}`, step", contenders)
 
-    def compiling(tx):
-        def step():
-            jax.clear_caches()
-            jax.jit(_step(tx), donate_argnums=0).lower(state, grads).compile()
+    def compile_time(ours, theirs):
+        params, grads = _model()
+        return {
+            name: compiling(partial(how, tx), (params, jax.eval_shape(tx.init, params)), grads)
+            for name, how, tx in [(US, in_one_call, ours), ("Optax", in_two_calls, theirs)]
+        }
 
-        state = params, jax.eval_shape(tx.init, params)
-        return Contender(step)
-
-    for name in "momentum", "adam":
-        contenders = {US: compiling(getattr(ja, name)(0.01)), "Optax": compiling(TWINS[name][1])}
-        yield race(f"`{name}`, trace and compile", contenders)
+    for name, theirs, in_tensorflow in [
+        ("optax.adamw", OPTIMIZERS["optax.adamw"], None),
+        ("ja.adam", NAMESAKES["adam"], "AdamOptimizer"),
+    ]:
+        yield f"{name}, step", partial(step, OPTIMIZERS[name], theirs, in_tensorflow)
+        yield f"{name}, trace and compile", partial(compile_time, OPTIMIZERS[name], theirs)
