@@ -1,6 +1,7 @@
 """The ops that set or adjust a variable without an optimizer: assign, scatter and count."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,10 +11,9 @@ from jax import Array
 
 from ._core import checks
 from ._core.call import Call
-from ._core.indexing import narrow, put, replicate, take
-from ._core.repeats import leaders
-from ._core.sparse import in_sequence
+from ._core.indexing import Index, narrow, put, replicate
 from ._core.types import Value
+from ._core.visits import in_sequence, natively, on_the_last, on_the_sum, on_the_total, visit
 
 # How each op combines a stored value with a new one. On bools, add is OR and sub is XOR.
 _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
@@ -25,7 +25,7 @@ _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
     "min": lambda old, new: jnp.where(new < old, new, old),
     "max": lambda old, new: jnp.where(new > old, new, old),
 }
-_NATIVE_SCATTERS = {"add": "add", "sub": "subtract", "min": "min", "max": "max"}
+_JAX_SCATTERS = {"add": "add", "sub": "subtract", "min": "min", "max": "max"}
 
 
 def _kinds(how: str, *, logical: bool = False) -> str:
@@ -68,25 +68,42 @@ def scatter_nd_call(
 
 
 def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Array) -> Array:
-    if not (ids.size and table.size):
+    if 0 in ids.shape + table.shape:
         return table
     ids, updates = replicate(ids, table).reshape(-1, depth), replicate(updates, table)
     index = tuple(narrow(ids[:, axis], table.shape[axis]) for axis in range(depth))
-    shape = len(ids), *table.shape[depth:]
+    shape = ids.shape[0], *table.shape[depth:]
     updates = updates.reshape(shape) if updates.ndim else jnp.broadcast_to(updates, shape)
-    if how == "update":  # A back end may write duplicates in any order, so make them agree.
-        leader = leaders(index)
-        last = jnp.zeros_like(leader).at[leader].max(jnp.arange(len(leader), dtype=leader.dtype))
-        return put(table, index, updates[last[leader]])
-    if how in _NATIVE_SCATTERS and table.dtype not in (bool, jnp.bfloat16):
-        if how in ("min", "max") and checks.kind(table.dtype) == "f":
-            updates = jnp.where(jnp.isnan(updates), jnp.inf if how == "min" else -jnp.inf, updates)
-        return put(table, index, updates, _NATIVE_SCATTERS[how])
-    # JAX's own scatter would touch the whole table, or not be differentiable, or not exist.
-    (rows,) = in_sequence(
-        lambda old, new: [_COMBINE[how](old[0], new)], [take(table, index)], updates, leaders(index)
+    if how in ("min", "max") and checks.kind(table.dtype) == "f":
+        updates = jnp.where(jnp.isnan(updates), jnp.inf if how == "min" else -jnp.inf, updates)
+
+    def step(rows: Sequence[Array], operands: Array) -> list[Array]:
+        return [_COMBINE[how](rows[0].astype(operands.dtype), operands).astype(table.dtype)]
+
+    def by_jax(tables: Sequence[Array], index: Index, updates: Array) -> list[Array]:
+        return [put(tables[0], index, updates, _JAX_SCATTERS[how])]
+
+    repeats: Callable[..., Any]
+    if how == "update":
+        repeats = on_the_last
+    elif how in ("add", "sub") and table.dtype in (jnp.float16, jnp.bfloat16):
+        repeats = on_the_sum  # A half type would soon round each further update away.
+    elif how in _JAX_SCATTERS and table.dtype not in (bool, jnp.bfloat16):
+        return natively(by_jax, step, False, [table], index, updates)[0]
+    elif jax.export.is_symbolic_dim(shape[0]) or (how == "div" and checks.kind(table.dtype) == "i"):
+        repeats = in_sequence
+    else:  # JAX's own scatter would touch the whole table, or not be differentiable, or not exist.
+        repeats = partial(_in_sequence_on_cpu, _COMBINE["mul" if how == "div" else how])
+    return visit(step, repeats, [table], index, updates)[0]
+
+
+def _in_sequence_on_cpu(
+    combine: Callable[..., Array], step: Callable[..., Any], *arrays: Any
+) -> Any:
+    """The CPU rounds as TensorFlow does. An accelerator would crawl through the ids one by one."""
+    return jax.lax.platform_dependent(
+        *arrays, cpu=partial(in_sequence, step), default=partial(on_the_total, combine, step)
     )
-    return put(table, index, rows)
 
 
 def assign(

@@ -1,11 +1,13 @@
 """Reads and writes rows of a table, on one device or sharded over many."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
+
+from .. import _native
 
 Index: TypeAlias = tuple[Array, ...]
 """One int32 vector for each leading axis of a table. An entry of -1 addresses nothing."""
@@ -48,23 +50,45 @@ def vary_like(x: Array, *models: Array) -> Array:
     return jax.lax.pcast(x, tuple(frozenset().union(*others) - own), to="varying")
 
 
-def take(table: Array, index: Index) -> Array:
+def take(table: Array, index: Index, **options: Any) -> Array:
     """The rows at `index`. An entry that addresses nothing reads some row of the table."""
     rows = table.at[index].get(
-        mode="clip",
+        **{"mode": "clip"} | options,
         wrap_negative_indices=False,
         out_sharding=_out_sharding(table, PartitionSpec()),
     )
     return replicate(rows, table)
 
 
-def put(table: Array, index: Index, rows: Array, how: str = "set") -> Array:
+def put(table: Array, index: Index, rows: Array, how: str = "set", **options: Any) -> Array:
     """The table with `rows` written at `index` by `how`, a method of `Array.at`."""
 
     def write(table: Array, index: Index, rows: Array) -> Array:
-        return getattr(table.at[index], how)(rows, mode="drop", wrap_negative_indices=False)
+        return getattr(table.at[index], how)(
+            rows, mode="drop", wrap_negative_indices=False, **options
+        )
 
     rows = replicate(rows, table)
     if sharding := _out_sharding(table):
         return jax.sharding.auto_axes(write, out_sharding=sharding)(table, index, rows)
     return write(table, index, rows)
+
+
+def take_or_zero(table: Array, ids: Array, depth: int = 1) -> Array:
+    """The rows at `ids`, which count through the first `depth` axes, and zeros for -1."""
+
+    def plain(table: Array, ids: Array) -> Array:
+        return take(jax.lax.collapse(table, 0, depth), (ids,), mode="fill", fill_value=0)
+
+    return _native.take(plain, table, ids)
+
+
+def put_distinct(table: Array, ids: Array, rows: Array, *readers: Array) -> Array:
+    """The table with `rows` at `ids`, which differ or are -1. `readers` were taken from it."""
+
+    def plain(table: Array, ids: Array, rows: Array) -> Array:
+        ids = jnp.where(ids < 0, ~jnp.arange(ids.size, dtype=ids.dtype), ids)  # Now all differ.
+        flat = jax.lax.collapse(table, 0, table.ndim - rows.ndim + 1)
+        return put(flat, (ids,), rows, unique_indices=True).reshape(table.shape)
+
+    return _native.put(plain, table, ids, rows.astype(table.dtype), *readers)

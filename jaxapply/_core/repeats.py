@@ -5,19 +5,42 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .. import _native
 from .indexing import Index, vary_like
 
 _GOLDEN, _MIXER = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
 
 
+def distinct(ids: Array, room: int) -> tuple[Array, Array]:
+    """The distinct ids in order of appearance, padded with -1 to `room`, and each id's place there.
+
+    An id of -1 has the place -1.
+    """
+
+    def plain(ids: Array) -> list[Array]:
+        leader, positions = leaders((ids,)), jnp.arange(len(ids), dtype=jnp.int32)
+        first = jnp.full_like(leader, len(ids)).at[leader].min(positions)[leader]
+        counts = jnp.cumsum((first == positions) & (ids >= 0), dtype=jnp.int32)
+        places = jnp.where(ids < 0, -1, counts[first] - 1)
+        return [
+            jnp.full(room, -1, jnp.int32).at[places].set(ids, wrap_negative_indices=False),
+            places,
+        ]
+
+    origins, places = _native.distinct(plain, ids)
+    return origins, places
+
+
 def leaders(index: Index) -> Array:
     """For each entry of a non-empty `index`, the position of the one that leads all its equals."""
+    if jax.export.is_symbolic_dim(index[0].size):
+        return by_sorting(index)
     return jax.lax.platform_dependent(index, cpu=by_hashing, default=by_sorting)
 
 
 def by_sorting(index: Index) -> Array:
     """For accelerators, which sort quickly and stall on a loop of unknown length."""
-    size = len(index[0])
+    size = index[0].size
     positions = jnp.arange(size, dtype=jnp.int32)
     *columns, order = jax.lax.sort((*index, positions), num_keys=len(index), is_stable=True)
     ends_run = jnp.stack([column != jnp.roll(column, -1) for column in columns]).any(0)

@@ -1,9 +1,107 @@
-"""Runs the elementwise part of a traced step as native loops on the CPU."""
+"""Runs the elementwise part of a traced step as native loops, on one CPU device.
 
-from collections.abc import Callable
+Each function here is given the plain JAX code that says what it means, and that runs everywhere
+else. This package knows jaxprs, and nothing of optimizers.
+
+    primitive     carries a jaxpr to the lowering, which chooses between it and a rewrite
+    graph         flattens the jaxpr
+    fusion        groups its results into loops
+    calls         turns a group into a program, and a custom call
+    elementwise   a program, as vector instructions
+    loops         the dense and row loops around those
+    runtime       compiles a loop and runs it on XLA's threads, with `ir` and `abi`
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from . import loops
+from .calls import gathering, putting
+from .fusion import with_loops
+from .primitive import either, staged
 
 
 def fuse(step: Callable[[Any], Any], state: Any) -> Any:
     """`step(state)`, whose leading leaves are the new values of the leaves of `state`."""
-    return step(state)
+    leaves, structure = jax.tree.flatten(state)
+    old = _arrays(leaves)
+    if not staged(leaves):
+        return step(state)
+    replaces: dict[int, int] = {}
+    rebuild: list[Callable[..., Any]] = []
+
+    def flat(*arrays: Array) -> list[Array]:
+        results, tree = jax.tree.flatten(step(_tree(structure, leaves, list(old), arrays)))
+        new, argument = _arrays(results), {leaf: i for i, leaf in enumerate(old)}
+        replaces.update({i: argument[leaf] for i, leaf in enumerate(new) if leaf in argument})
+        rebuild.append(partial(_tree, tree, results, list(new)))
+        return list(new.values())
+
+    results = either(flat, lambda jaxpr: with_loops(jaxpr, replaces), *old.values())
+    return rebuild[0](results)
+
+
+def _arrays(leaves: Sequence[Any]) -> dict[int, Array]:
+    return {i: x for i, x in enumerate(leaves) if isinstance(x, Array)}
+
+
+def _tree(structure: Any, leaves: list[Any], places: list[int], arrays: Sequence[Array]) -> Any:
+    given = dict(zip(places, arrays, strict=True))
+    return structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
+
+
+def take(plain: Callable[..., Array], table: Array, ids: Array) -> Array:
+    """`plain(table, ids)`: the rows at a vector of ids, and zeros for those outside the table.
+
+    Here and in `put`, a row is any number of last axes, and an id counts through all the others.
+    """
+    return either(lambda *args: [plain(*args)], gathering, table, ids)[0]
+
+
+def put(
+    plain: Callable[..., Array], table: Array, ids: Array, rows: Array, *readers: Array
+) -> Array:
+    """`plain(table, ids, rows)`: the table with `rows` at those distinct ids that lie inside it.
+
+    Under `fuse`, this and what feeds it visit each row once. `readers` were taken from the table
+    outside the `fuse`, and are named so that XLA need not copy the table for them.
+    """
+    return either(lambda *args: [plain(*args[:3])], putting, table, ids, rows, *readers)[0]
+
+
+def in_order(
+    plain: Callable[..., Any], once: Callable[..., Any], tables: Sequence[Array], *operands: Any
+) -> Any:
+    """`plain(tables, *operands)`: for each id in turn, what `once` does for distinct ids.
+
+    `once` has the same arguments, does its work with `take` and `put`, and closes over no array.
+    """
+    leaves, structure = jax.tree.flatten((tables, *operands))
+
+    def flat(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arrays: list(function(*structure.unflatten(arrays)))
+
+    def rewrite(jaxpr: Any) -> Callable[..., Any] | None:
+        return with_loops(jax.make_jaxpr(flat(once))(*jaxpr.in_avals), {}, in_order=True)
+
+    return either(flat(plain), rewrite, *leaves)
+
+
+def distinct(plain: Callable[[Array], Any], ids: Array) -> Any:
+    """`plain(ids)`: the distinct ids in order of appearance and then -1, and each id's place there.
+
+    `ids` is a vector of int32, and a negative one has the place -1.
+    """
+    return either(plain, _distinct, ids)
+
+
+def _distinct(jaxpr: Any) -> Callable[..., Any]:
+    room = jaxpr.out_avals[0].size
+    buckets = jax.ShapeDtypeStruct((2 << room.bit_length(),), jnp.int32)
+    call = jax.ffi.ffi_call(loops.distinct(), [*jaxpr.out_avals, buckets])
+    return lambda ids: call(ids)[:2]

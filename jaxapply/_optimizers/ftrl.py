@@ -48,11 +48,14 @@ def _ftrl(
 
 
 def _ftrl_or_rest(
-    var: Array, grad: Array, *slots: Array, lr: Array, **settings: Any
+    var: Array, grad: Array, *slots: Array, lr: Array, l2_shrinkage: Array, **settings: Any
 ) -> tuple[Array, ...]:
-    resting = lr == 0  # A warm-up starts there.
-    new = _ftrl(var, grad, *slots, lr=jnp.where(resting, 1, lr), **settings)
-    return tuple(jnp.where(resting, *pair) for pair in zip((var, *slots), new, strict=True))
+    resting = lr == 0  # A warm-up starts there. Without a gradient, the slots stay as they are.
+    grad, l2_shrinkage = jnp.where(resting, 0, grad), jnp.where(resting, 0, l2_shrinkage)
+    new, accum, linear = _ftrl(
+        var, grad, *slots, lr=jnp.where(resting, 1, lr), l2_shrinkage=l2_shrinkage, **settings
+    )
+    return jnp.where(resting, var, new), accum, linear
 
 
 FTRL = Rule(

@@ -72,7 +72,7 @@ def test_new_hyperparameters_do_not_trace_again(case):
 
 
 @each("platform", ["cpu", "cuda", "tpu"])
-def test_only_the_cpu_gets_its_staging_and_hashing(platform):
+def test_only_the_cpu_gets_its_hashing(platform):
     def lowered(name):
         case = next(case for case in cases.ALL if str(case) == name)
         export = jax.export.export(jax.jit(case.step), platforms=[platform])
@@ -80,7 +80,7 @@ def test_only_the_cpu_gets_its_staging_and_hashing(platform):
 
     for name in "ApplyFtrl", "ApplyAdadelta":
         text = lowered(name)
-        assert ("_depend" in text) == (platform == "cpu")
+        assert "custom_call" not in text
         assert "optimization_barrier" not in text and "stablehlo.while" not in text
     text = lowered("ScatterUpdate")
     assert ("stablehlo.while" in text, "stablehlo.sort" in text) == (

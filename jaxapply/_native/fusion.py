@@ -1,0 +1,106 @@
+"""Decides which results of a jaxpr each loop writes, and leaves the rest to XLA.
+
+A loop writes only results of the whole jaxpr, over the values that they replace. Whoever needs an
+intermediate computes it again, from the nearest results already written. So nothing needs scratch.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .calls import Call, gathering, putting
+from .graph import Graph, Var, dtype, reachable, shape
+
+
+def with_loops(
+    jaxpr: Any, replaces: Mapping[int, int], in_order: bool = False
+) -> Callable[..., Any] | None:
+    """The rewrite of a jaxpr whose results, by position, replace some of its arguments.
+
+    With `in_order`, a row that comes again must see what was last put there. That takes one loop
+    which does all the work, and without one the result is None.
+    """
+    graph = Graph(jaxpr, keep=(gathering, putting))
+    replaced = _replaced(graph, replaces)
+    rounds, ready = _schedule(graph, replaced)
+
+    def values(results: Sequence[Var]) -> dict[Var, bool]:
+        now = rounds[results[0]]
+        return graph.cone(map(graph.content, results), lambda x: x in replaced and rounds[x] < now)
+
+    def shared(result: Var) -> list[Any]:
+        if ids := graph.ids(result, putting):
+            return [(ids, rounds[result], shape(graph.content(result)))]
+        return [(x, rounds[result]) for x in values([result]) if shape(x) == shape(result)]
+
+    calls = [
+        Call(graph, {x: replaced[x] for x in group}, values(group))
+        for group in _connected(list(replaced), shared)
+        if len(group) > 1 or graph.ids(group[0], putting)  # For one dense result, XLA is as fast.
+    ]
+    writer = {x: call for call in calls for x in call.results}
+
+    def operands(var: Var) -> Sequence[Var]:
+        return writer[var].reads if var in writer else graph.operands(var)
+
+    needed = set(reachable(graph.outputs, operands)) - set(writer)
+    gathered = [x for x in graph.maker if x in needed and graph.ids(x, gathering)]
+    if not calls or (in_order and (gathered or len(calls) > 1)):
+        return None
+    timed = [(ready[x.outvars[0]], x) for x in graph.equations if needed.intersection(x.outvars)]
+    timed += [(rounds[x.results[0]], x.equation(gathered, in_order)) for x in calls]
+    return graph.function([x for _, x in sorted(timed, key=lambda pair: pair[0])])
+
+
+def _replaced(graph: Graph, replaces: Mapping[int, int]) -> dict[Var, Var | None]:
+    """The results for loops to write, each with the value whose memory it takes, if any."""
+    replaced: dict[Var, Var | None] = {}
+    for table in filter(lambda x: graph.ids(x, putting), graph.maker):
+        replaced[table] = graph.operands(table)[0]
+    for i, result in enumerate(graph.outputs):
+        if result in graph.operations and i in replaces:
+            old = graph.inputs[replaces[i]]
+            fits = (shape(old), dtype(old)) == (shape(result), dtype(result))
+            replaced.setdefault(result, old if fits else None)
+    # XLA fuses any other result into its user, unless that would need a value that is gone.
+    state, gone = set(replaced), set(replaced.values())
+    for result in graph.outputs:
+        if result in graph.operations and gone & graph.cone([result], state.__contains__).keys():
+            replaced.setdefault(result, None)
+    return replaced
+
+
+def _schedule(graph: Graph, written: Mapping[Var, Any]) -> tuple[dict[Var, int], ...]:
+    """Loops run in rounds, and between them XLA does what it alone can, such as a reduction.
+
+    Returns the first round in which a loop can compute each value, and the number of rounds that
+    must be over before XLA can have it. Tables are written last, so each is visited once.
+    """
+    rounds: dict[Var, int] = defaultdict(int)
+    ready: dict[Var, int] = defaultdict(int)
+    for var, equation in graph.maker.items():
+        rounds[var] = ready[var] = max((ready[x] for x in equation.invars), default=0)
+        if var in graph.operations:
+            rounds[var] = max(
+                (rounds if shape(x) == shape(var) else ready)[x] for x in equation.invars
+            )
+        elif var in written:
+            rounds[var] = max(rounds[var], len(graph.maker))
+        if var in written:
+            ready[var] = rounds[var] + 1
+    return rounds, ready
+
+
+def _connected(items: list[Var], keys: Callable[[Var], list[Any]]) -> list[list[Var]]:
+    """`items` in groups, where two that have a key in common are in the same group."""
+    links = defaultdict(list)
+    for item in items:
+        for key in keys(item):
+            links[item].append(key)
+            links[key].append(item)
+    groups, order = [], {item: i for i, item in enumerate(items)}
+    for item in items:
+        if item in order:
+            group = [x for x in reachable([item], links.__getitem__) if x in order]
+            groups.append(sorted(group, key=order.pop))
+    return groups

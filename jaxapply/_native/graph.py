@@ -1,0 +1,148 @@
+"""A jaxpr as one flat list of equations, and which of them a loop can compute."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from . import elementwise
+from .primitive import native_p
+
+Var = core.Var
+Equation = core.JaxprEqn
+
+# The calls to look inside, each with the parameter that holds its body.
+_BODIES = {
+    **dict.fromkeys(("jit", "native"), "jaxpr"),
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+}
+
+
+def shape(var: Any) -> tuple[int, ...]:
+    return var.aval.shape
+
+
+def dtype(var: Any) -> str:
+    return var.aval.dtype.name
+
+
+def _rewrite(equation: Equation | None) -> Any:
+    """What an equation of our own primitive stands for."""
+    return equation.params["rewrite"] if equation and equation.primitive is native_p else None
+
+
+def has_rows(table: Var, ids: Var) -> bool:
+    """Whether a loop can visit rows of this table at these ids."""
+    fit = elementwise.holds(dtype(table)) and dtype(ids) == "int32" and len(shape(ids)) == 1
+    return fit and 0 not in shape(table) + shape(ids)
+
+
+def reachable(starts: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    """`starts`, and all that can be reached from them, nearest first."""
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for item in found:
+        for x in neighbours(item):
+            if x not in seen:
+                seen.add(x)
+                found.append(x)
+    return found
+
+
+def _operation(equation: Equation) -> str | None:
+    """The name by which a loop knows an equation on arrays, if it does. Scalars stay in XLA."""
+    name, result = equation.primitive.name, equation.outvars[0]
+    if equation.primitive.multiple_results or not shape(result) or 0 in shape(result):
+        return None
+    column = shape(result)[0], *(1 for _ in shape(result)[1:])
+    shapes = [(), column, shape(result)]
+    if name == "broadcast_in_dim" and equation.params["broadcast_dimensions"] == (0,):
+        shapes.append(column[:1])
+    if any(shape(x) not in shapes for x in equation.invars):
+        return None
+    if name == "integer_pow":
+        name = {1: "copy", 2: "square"}.get(equation.params["y"], name)
+    if name in ("broadcast_in_dim", "copy", "stop_gradient"):
+        return "identity" if elementwise.holds(dtype(result)) else None
+    known = equation.invars and elementwise.knows(
+        name, [*map(dtype, equation.invars)], dtype(result)
+    )
+    return name if known else None
+
+
+class Graph:
+    """The equations of a jaxpr and of the calls in it, but for those with a rewrite in `keep`."""
+
+    def __init__(self, jaxpr: Any, keep: Collection[Any]) -> None:
+        self._jaxpr, self._keep = jaxpr, keep
+        self._constants: dict[Var, Any] = {}
+        self.equations: list[Equation] = []
+        self.inputs = [Var(x) for x in jaxpr.in_avals]
+        self.outputs = self._inline(jaxpr, self.inputs)
+        self.maker = {x: equation for equation in self.equations for x in equation.outvars}
+        self.position = {x: i for i, x in enumerate(self.maker)}
+        self.operations = {x: name for x in self.maker if (name := _operation(self.maker[x]))}
+
+    def _inline(self, closed: Any, inputs: Sequence[Var]) -> list[Var]:
+        jaxpr = closed.jaxpr
+        names = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            names[var] = self._constant(var, value)
+
+        def read(x: Any) -> Var:
+            return self._constant(x, x.val) if isinstance(x, core.Literal) else names[x]
+
+        for equation in _live(jaxpr):
+            operands = [read(x) for x in equation.invars]
+            body = _BODIES.get(equation.primitive.name)
+            if body and _rewrite(equation) not in self._keep:
+                results = self._inline(equation.params[body], operands)
+            else:
+                results = [Var(x.aval) for x in equation.outvars]
+                self.equations.append(equation.replace(invars=operands, outvars=results))
+            names.update(zip(equation.outvars, results, strict=True))
+        return [read(x) for x in jaxpr.outvars]
+
+    def _constant(self, like: Any, value: Any) -> Var:
+        self._constants[var := Var(like.aval)] = value
+        return var
+
+    def operands(self, var: Var) -> Sequence[Any]:
+        return self.maker[var].invars if var in self.maker else ()
+
+    def ids(self, var: Var, rewrite: Any) -> Var | None:
+        """The ids at which a loop could gather these rows or put this table, as `rewrite` says."""
+        if _rewrite(self.maker.get(var)) is rewrite and has_rows(*self.operands(var)[:2]):
+            return self.operands(var)[1]
+        return None
+
+    def content(self, result: Var) -> Var:
+        """What a loop computes for `result`: all of it, or the rows that are put in it."""
+        return result if result in self.operations else self.operands(result)[2]
+
+    def cone(self, results: Iterable[Var], written: Callable[[Var], bool]) -> dict[Var, bool]:
+        """The values in a loop for `results`, each with whether it is computed there or read."""
+        results = list(results)
+
+        def computed(var: Var) -> bool:
+            return var in self.operations and shape(var) == shape(results[0]) and not written(var)
+
+        found = reachable(results, lambda var: self.operands(var) if computed(var) else ())
+        return {var: computed(var) for var in found}
+
+    def function(self, equations: list[Equation]) -> Callable[..., Any]:
+        """The jaxpr's function, computed by `equations`."""
+        inputs = [*self._constants, *self.inputs]
+        info = self._jaxpr.jaxpr.debug_info.with_unknown_names()
+        jaxpr = core.Jaxpr([], inputs, self.outputs, equations, debug_info=info)
+        return lambda *args: jax.core.eval_jaxpr(jaxpr, [], *self._constants.values(), *args)
+
+
+def _live(jaxpr: Any) -> list[Equation]:
+    needed, live = {id(x) for x in jaxpr.outvars}, []
+    for equation in reversed(jaxpr.eqns):
+        if any(id(x) in needed for x in equation.outvars):
+            needed.update(map(id, equation.invars))
+            live.append(equation)
+    return live[::-1]

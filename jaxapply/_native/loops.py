@@ -1,0 +1,161 @@
+"""The loops themselves. Each returns the name of its custom call.
+
+They read lengths from their buffers, so one compilation serves arrays of every size.
+"""
+
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Literal
+
+import jax.numpy as jnp
+
+from .elementwise import Program, evaluate, load, store
+from .ir import Value
+from .runtime import Loop, data, length, size
+
+_LANES = 16  # A whole number of registers on every processor.
+_GRAIN = 2**15  # The elements that repay waking a thread.
+_MISS = 16  # A row costs about as much as this many more elements, for its trip to memory.
+_AHEAD = 16  # Rows are requested this many ids before they are needed.
+_LINE = 64  # The bytes in a line of cache.
+
+
+def _body(f: Loop, program: Program, first: int) -> Callable[..., None]:
+    """Emits `program` for some lanes. Its inputs are the call's operands from `first` on."""
+    arrays = [data(f.operand(first + i)) for i in range(len(program.inputs))]
+    results = [data(f.result(i)) for i in range(len(program.outputs))]
+    named = list(zip(arrays, program.inputs, strict=True))
+    scalars = {x: load(x, dtype, 0, 1) for x, (access, dtype) in named if access == "scalar"}
+
+    def emit(lanes: int, to: Value, **index: Value) -> None:
+        def read(array: Value, access: str, dtype: str) -> Value:
+            if access == "scalar":
+                return scalars[array].spread(lanes)
+            if access == "row":
+                return load(array, dtype, index[access], 1).spread(lanes)
+            return load(array, dtype, index[access], lanes)
+
+        # Every load comes before the first store, so a result may share an operand's memory.
+        values = evaluate(program, [read(x, *how) for x, how in named])
+        for result, position, value in zip(results, program.outputs, values, strict=True):
+            store(result, program.dtype(position), to, value)
+
+    return emit
+
+
+@cache
+def dense(program: Program) -> str:
+    """`program` on every element."""
+    f = Loop()
+    emit = _body(f, program, 0)
+    tail = f.stop - (f.stop - f.start & _LANES - 1)
+    with f.each(f.start, tail, _LANES) as i:
+        emit(_LANES, i, array=i)
+    with f.each(tail, f.stop) as i:
+        emit(1, i, array=i)
+    return f.register(lambda f: size(f.result(0)), _GRAIN)
+
+
+@cache
+def rows(program: Program, width: int, mode: Literal["all", "gather", "update", "in order"]) -> str:
+    """`program` on rows: "all" of them, or those of the ids in the first operand.
+
+    "update" writes the tables at distinct ids, and "in order" at any ids, on one thread. Both skip
+    an id outside the tables. "gather" writes a row for each id, of zeros if it lies outside.
+    """
+    f = Loop()
+    emit, grain = _body(f, program, int(mode != "all")), max(_GRAIN // (width + _MISS), 1)
+
+    def visit(i: Value, row: Value) -> None:
+        def part(lanes: int, column: Value) -> None:
+            index = {"row": i, "array": i * width + column, "table": row * width + column}
+            emit(lanes, index["array" if mode == "gather" else "table"], **index)
+
+        whole = width - width % _LANES
+        with f.each(0, whole, _LANES) as column:
+            part(_LANES, column)
+        if whole < width:
+            part(width - whole, f.integer(whole))
+
+    if mode == "all":
+        with f.each(f.start, f.stop) as i:
+            visit(i, i)
+        return f.register(lambda f: length(f.result(0)), grain)
+
+    ids, gathered, heights, tables = data(f.operand(0)), data(f.result(0)), [], []
+    for position, (access, dtype) in enumerate(program.inputs, 1):
+        if access == "table":
+            heights.append(size(f.operand(position)) // width)
+            tables.append((data(f.operand(position)), width * jnp.dtype(dtype).itemsize))
+    height = reduce(lambda a, b: a.intrinsic("umin", b), heights)
+
+    def id_at(i: Value) -> Value:  # A negative one becomes larger than any height.
+        return ids.at("i32", i).load("i32").cast("sext", "i64")
+
+    with f.each(f.start, f.stop) as i:
+        with f.when((coming := id_at(_ahead(f, i))) < height):
+            for table, stride in tables:
+                # In a long row, the processor's own prefetcher takes over.
+                for offset in range(0, stride, _LINE)[:8]:
+                    table.at("i8", coming * stride + offset).prefetch()
+        with f.when((row := id_at(i)) < height):
+            visit(i, row)
+        if mode == "gather":
+            ((_, stride),) = tables
+            with f.when(row >= height):
+                _fill(gathered.at("i8", i * stride), 0, f.integer(stride))
+    return f.register(lambda f: length(f.operand(0)), None if mode == "in order" else grain)
+
+
+@cache
+def distinct() -> str:
+    """From ids, the distinct ones in order of appearance and then -1, and each id's place there.
+
+    A negative id has the place -1, as has any that finds no room. The third result is scratch: a
+    hash table of places, whose length is a power of two and greater than the first result's.
+    """
+    f = Loop()
+    ids, (origins, places, buckets) = data(f.operand(0)), (data(f.result(i)) for i in range(3))
+    room, slots = length(f.result(0)), length(f.result(2))
+    _fill(origins, -1, room * 4)
+    _fill(buckets, -1, slots * 4)
+
+    def read(array: Value, i: Value) -> Value:
+        return array.at("i32", i).load("i32")
+
+    def home(key: Value) -> Value:
+        code = key * 0x61C88647
+        code = (code ^ code >> 15) * 0x2C1B3C6D  # Without this round, strided ids pile up.
+        return code.cast("zext", "i64") * slots >> 32
+
+    found = f.variable(f.integer(0))
+    with f.each(f.start, f.stop) as i:
+        buckets.at("i32", home(read(ids, _ahead(f, i)))).prefetch()
+        key = read(ids, i)
+        bucket = f.variable(home(key))
+
+        def taken_by_another() -> Value:
+            place = read(buckets, bucket.load("i64"))
+            taken = place.apply("icmp sge", 0)
+            return taken & read(origins, taken.where(place, 0).cast("zext", "i64")).apply(
+                "icmp ne", key
+            )
+
+        with f.as_long_as(taken_by_another):
+            bucket.store(bucket.load("i64") + 1 & slots - 1)
+        slot, count = buckets.at("i32", bucket.load("i64")), found.load("i64")
+        empty = slot.load("i32").apply("icmp slt", 0)
+        with f.when(empty & key.apply("icmp sge", 0) & (count < room)):
+            slot.store(count.cast("trunc", "i32"))
+            origins.at("i32", count).store(key)
+            found.store(count + 1)
+        places.at("i32", i).store(slot.load("i32"))
+    return f.register(lambda f: length(f.operand(0)))
+
+
+def _ahead(f: Loop, i: Value) -> Value:
+    return (i + _AHEAD).intrinsic("umin", f.stop - 1)
+
+
+def _fill(address: Value, byte: int, count: Value) -> None:
+    address.function.call("void", "llvm.memset.p0.i64", address, f"i8 {byte}", count, "i1 false")
