@@ -136,6 +136,7 @@ def evaluate(program: Program, inputs: Sequence[Value]) -> list[Value]:
         elif name == "pow" and (needed := _needed(program, position, values)):
             result = x.function.variable(x)
             with x.function.when(needed):
+                x.function.call("void", "llvm.sideeffect")  # Or LLVM would compute it regardless.
                 result.store(_round(_FLOAT[name](x, *others), dtype))
             values.append(result.load(x.element, x.lanes))
         else:

@@ -17,6 +17,7 @@ _LANES = 16  # A whole number of registers on every processor.
 _GRAIN = 2**15  # The elements that repay waking a thread.
 _MISS = 16  # A row costs about as much as this many more elements, for its trip to memory.
 _AHEAD = 16  # Rows are requested this many ids before they are needed.
+_LEAD = 2048  # Arrays are requested this many bytes ahead, since the processor stops at each page.
 _LINE = 64  # The bytes in a line of cache.
 
 
@@ -48,8 +49,15 @@ def dense(program: Program) -> str:
     """`program` on every element."""
     f = Loop()
     emit = _body(f, program, 0)
+    streams = [
+        (data(f.operand(i)), jnp.dtype(dtype).itemsize)
+        for i, (access, dtype) in enumerate(program.inputs)
+        if access == "array"
+    ]
     tail = f.stop - (f.stop - f.start & _LANES - 1)
     with f.each(f.start, tail, _LANES) as i:
+        for array, itemsize in streams:
+            array.at("i8", i * itemsize + _LEAD).prefetch()
         emit(_LANES, i, array=i)
     with f.each(tail, f.stop) as i:
         emit(1, i, array=i)
