@@ -1,0 +1,256 @@
+"""`update_rows` warns when the rows outside a batch would change the step, and only then."""
+
+import inspect
+import warnings
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from optax import contrib
+
+import jaxapply as ja
+from jaxapply._rows.mixing import warn_if_rows_mix
+
+each = pytest.mark.parametrize
+HEIGHT, RANDOM = 12, np.random.RandomState(0)
+SHAPES = {"dense": (3,), "embedding": (HEIGHT, 3), "wide": (HEIGHT,)}
+PARAMS = {name: np.float32(RANDOM.normal(size=shape)) for name, shape in SHAPES.items()}
+BATCHES = np.array([[0, 5, 5, 11], [2, 5, 7, 3], [11, 0, 8, 8], [4, 2, 9, 5]])
+
+
+def loss(params, ids):
+    rows = params["embedding"][ids["embedding"]] @ params["dense"] + params["wide"][ids["wide"]]
+    return jnp.square(rows - 1).mean()
+
+
+value_and_grad = jax.jit(jax.value_and_grad(loss))
+
+
+def arguments(params, ids, keywords):
+    """The gradient, and the `keywords` that an optimizer needs beside it."""
+    (value, grads), function = value_and_grad(params, ids), partial(loss, ids=ids)
+    extra = {"value": value, "grad": grads, "value_fn": function, "obj_fn": function}
+    return grads, {key: extra[key] for key in keywords}
+
+
+def row_step(tx, params, state, ids, keywords=()):
+    rows = ja.select_rows(params, ids)
+    grads, extra = arguments(rows.params, rows.ids, keywords)
+    result = ja.update_rows(tx, grads, state, params, rows, **extra)
+    warn_if_rows_mix(tx, grads, rows.params, {1: 12, 2: 12}, extra)
+    return result
+
+
+def dense_step(tx, params, state, ids, keywords):
+    grads, extra = arguments(params, ids, keywords)
+    updates, state = tx.update(grads, state, params, **extra)
+    return optax.apply_updates(params, updates), state
+
+
+def agree(batch, x, y):
+    """On the batch's rows, if these are tables. The others are left alone by design."""
+    if jax.dtypes.issubdtype(jnp.result_type(x), jax.dtypes.prng_key):
+        return x == y
+    seen = batch if np.shape(x)[:1] == (HEIGHT,) else ...
+    return np.allclose(np.array(x)[seen], np.array(y)[seen], 1e-9, 1e-20)
+
+
+def run(tx, keywords=(), batches=BATCHES):
+    """Whether a row step ever differs from a dense one from the same state, and the warnings."""
+    differs = False
+    with (
+        jax.enable_x64(),
+        jax.numpy_rank_promotion("allow"),  # Some of Optax relies on it.
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        params = jax.tree.map(jnp.float64, PARAMS)
+        both = params, tx.init(params)
+        for batch in batches:
+            ids = {"embedding": batch, "wide": batch}
+            dense, both = (step(tx, *both, ids, keywords) for step in (dense_step, row_step))
+            differs |= not jax.tree.all(jax.tree.map(partial(agree, batch), both, dense))
+    return differs, [str(x.message) for x in caught]
+
+
+def is_factory(name, x):
+    unmarked = "MultiSteps", "dog", "dowg", "scale_by_factored_rms"
+    returns = callable(x) and str(inspect.get_annotations(x).get("return"))
+    named = name in unmarked or name.startswith("hutchinson")
+    return named or (name[0] != "_" and "GradientTransformation" in (returns or ""))
+
+
+FACTORIES = {
+    name: x for m in (optax, contrib) for name, x in vars(m).items() if is_factory(name, x)
+}
+ADAM = optax.adam(0.1)
+NUMBERS = ["learning_rate", "step_size", "clipping", "max_delta", "threshold", "max_norm", "eta"]
+NUMBERS += ["decay", "gamma", "l2_norm_clip", "noise_multiplier", "slow_step_size"]
+COUNTS = ["every_k_schedule", "max_consecutive_errors", "sync_period"]
+COUNTS += ["max_backtracking_steps", "max_linesearch_steps"]
+# What to pass for a factory's required arguments, by name.
+REQUIRED = {
+    **dict.fromkeys(NUMBERS, 0.1),
+    **dict.fromkeys(COUNTS, 2),
+    **dict.fromkeys(["inner", "tx", "opt", "optimizer", "base_optimizer", "fast_optimizer"], ADAM),
+    **{key: {name: name == "wide" for name in SHAPES} for key in ("mask", "freeze_mask")},
+    "adv_optimizer": optax.chain(contrib.normalize(), optax.sgd(0.1)),
+    "f": lambda updates, params: updates,
+    "inner_factory": optax.adamw,
+    "measure": lambda updates: updates,
+    "measure_name": "updates",
+    "measures": {"norm": optax.tree.norm},
+    "param_labels": {name: name for name in SHAPES},
+    "should_transform_fn": lambda step, **_: step % 2 == 0,
+    "step_size_fn": optax.linear_schedule(0.1, 0.2, 3),
+    "transforms": dict.fromkeys(SHAPES, ADAM),
+}
+SPECIAL = {
+    "adadelta": lambda f: f(0.1),
+    "add_decayed_weights": lambda f: f(0.1),
+    "chain": lambda f: f(optax.clip(0.1), ADAM),
+    "inject_hyperparams": lambda f: f(optax.adamw)(0.1),
+    "inject_stateful_hyperparams": lambda f: f(optax.adamw)(0.1),
+    "named_chain": lambda f: f(("adam", ADAM)),
+    "prodigy": lambda f: f(estim_lr_coef=1e3),  # So that its estimate moves within a few steps.
+    "snapshot": lambda f: f("norm", optax.tree.norm),
+}
+NEED_THE_VALUE = {"momo", "momo_adam", "polyak_sgd", "reduce_on_plateau", "scale_by_polyak"}
+NEED_THE_LOSS = {"hutchinson_estimator_diag_hessian", "sophia"}
+LINE_SEARCHES = {"scale_by_backtracking_linesearch", "scale_by_zoom_linesearch"}
+PER_EXAMPLE = {"differentially_private_aggregate", "dpsgd"}
+REFUSED = {
+    *("MultiSteps", "apply_every", "flatten", "adafactor", "scale_by_factored_rms", "sm3"),
+    *("scale_by_sm3", "lbfgs", "scale_by_lbfgs", "muon", "scale_by_muon"),
+}
+TESTED_BELOW = REFUSED | LINE_SEARCHES | PER_EXAMPLE | {"lookahead", "sam"}
+
+
+def build(name):
+    with warnings.catch_warnings(action="ignore"):  # Some are deprecated, or ask for a key.
+        if name in SPECIAL:
+            return SPECIAL[name](FACTORIES[name])
+        parameters = inspect.signature(FACTORIES[name]).parameters.values()
+        required = {x.name: REQUIRED[x.name] for x in parameters if x.default is x.empty}
+        return FACTORIES[name](**required)
+
+
+@each("name", sorted(FACTORIES.keys() - TESTED_BELOW))
+def test_all_of_optax_agrees_with_a_dense_step_or_warns_once(name):
+    if name in NEED_THE_LOSS:
+        differs, said = run(build(name), ["obj_fn"], BATCHES[:1])
+    else:
+        differs, said = run(build(name), ["value"] * (name in NEED_THE_VALUE))
+    assert len(said) == differs
+
+
+@each("name", sorted(REFUSED))
+def test_state_that_cannot_be_cut_into_rows_is_refused(name):
+    tx, rows = build(name), ja.select_rows(PARAMS, {"embedding": BATCHES[0]})
+    with pytest.raises(ValueError, match="update_rows: `opt_state"):
+        ja.update_rows(tx, rows.params, tx.init(PARAMS), PARAMS, rows)
+
+
+@each("name", sorted(PER_EXAMPLE))
+def test_gradients_for_each_example_are_refused(name):
+    tx, rows = build(name), ja.select_rows(PARAMS, {"embedding": BATCHES[0]})
+    grads = jax.tree.map(lambda x: jnp.stack([x, x]), rows.params)
+    with pytest.raises(ValueError, match="update_rows: `grads"):
+        ja.update_rows(tx, grads, tx.init(PARAMS), PARAMS, rows)
+
+
+def test_lookahead_is_refused():
+    tx, params = build("lookahead"), optax.LookaheadParams.init_synced(PARAMS)
+    rows = ja.select_rows(params, {half: {"wide": BATCHES[0]} for half in ("fast", "slow")})
+    with pytest.raises(ValueError, match="update_rows: "):
+        ja.update_rows(tx, rows.params.fast, tx.init(params), params, rows)
+
+
+def said_when_traced(tx, keywords=()):
+    """The warnings of a step under a trace, as in a `jit`."""
+    ids = {"embedding": BATCHES[0], "wide": BATCHES[0]}
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        jax.eval_shape(partial(row_step, tx, keywords=keywords), PARAMS, tx.init(PARAMS), ids)
+    return [str(x.message) for x in caught]
+
+
+@each("name", sorted(LINE_SEARCHES))
+def test_line_search_cannot_be_checked(name):
+    (message,) = said_when_traced(build(name), ["value", "grad", "value_fn"])
+    assert "cannot be checked" in message
+
+
+def test_sam_warns_unless_it_is_kept_off_the_tables():
+    (message,) = said_when_traced(optax.chain(optax.clip(1.0), build("sam")))
+    assert "SAM" in message
+    assert not said_when_traced(optax.masked(build("sam"), {x: x == "dense" for x in SHAPES}))
+
+
+def leafwise(function):
+    return optax.stateless_with_tree_map(function)
+
+
+def by_size(limit):
+    return optax.adamw(0.1, mask=lambda tree: jax.tree.map(lambda x: len(x) > limit, tree))
+
+
+CLIP = optax.clip_by_global_norm(0.01)
+MIXING = {
+    "clip after decay": (optax.chain(optax.add_decayed_weights(0.5), CLIP), "reduces"),
+    "clip after momentum": (optax.chain(ja.momentum(0.1, 0.9), CLIP), "reduces"),
+    "clip after noise": (optax.chain(optax.add_noise(0.1, 0.1, 0), CLIP), "noise"),
+    "in a cond": (optax.apply_if_finite(optax.lars(0.1), 2), "reduces"),
+    "in a loop": (
+        leafwise(lambda g, w: jax.lax.fori_loop(0, 2, lambda _, x: x * w.sum(), g)),
+        "reduces",
+    ),
+    "in a remat": (leafwise(jax.checkpoint(lambda g, w: g * w.max())), "reduces"),
+    "sum of a shifted gradient": (leafwise(lambda g, w: g / (jnp.abs(g) + 1).sum()), "reduces"),
+    "mean of the gradient": (leafwise(lambda g, w: g - g.mean(0)), "height"),
+    "scaled by the height": (leafwise(lambda g, w: g / len(g) ** 0.5), "height"),
+    "masked by size": (by_size(8), "height"),
+    "cumulative sum": (leafwise(lambda g, w: g.cumsum(0)), "`cumsum`"),
+    "first row": (leafwise(lambda g, w: g + w[:1]), "`slice`"),
+    "by position": (leafwise(lambda g, w: (g.T * jnp.arange(len(g))).T), "`iota`"),
+    "scan over rows": (
+        leafwise(lambda g, w: jax.lax.scan(lambda c, x: (c + x, c), 0 * g.sum(0), g)[1]),
+        "`scan`",
+    ),
+}
+ROW_BY_ROW = {
+    "clip after Adagrad": optax.chain(ja.adagrad(0.1), CLIP),
+    "clip after Optax's Adagrad": optax.chain(optax.adagrad(0.1), CLIP),
+    "clip after clips": optax.chain(optax.zero_nans(), optax.clip(0.5), CLIP, CLIP),
+    "clip in a cond": optax.apply_if_finite(optax.chain(CLIP, ja.ftrl(0.1)), 2),
+    "checks after Adam": optax.chain(ADAM, optax.zero_nans(), optax.apply_if_finite(ADAM, 2)),
+    "largest gradient": leafwise(lambda g, w: g / jnp.abs(g).max()),
+    "gradient dot weights": leafwise(lambda g, w: g * jnp.vdot(g, w)),
+    "count of gradients": leafwise(lambda g, w: g / (g != 0).sum()),
+    "along each row": leafwise(lambda g, w: g * w.mean(range(1, w.ndim), keepdims=True)),
+    "masked by a size that no table has": by_size(1000),
+    "lamb off the tables": optax.masked(optax.lamb(0.1), {x: x == "dense" for x in SHAPES}),
+}
+
+
+@each("name", MIXING)
+def test_warning_gives_the_cause_and_the_remedy(name):
+    tx, cause = MIXING[name]
+    differs, (message,) = run(tx, batches=BATCHES[:2])
+    assert differs
+    assert cause in message and "optax.partition" in message
+
+
+@each("name", ROW_BY_ROW)
+def test_what_absent_rows_cannot_change_is_quiet(name):
+    assert run(ROW_BY_ROW[name], batches=BATCHES[:2]) == (False, [])
+
+
+def test_later_eager_steps_trace_nothing():
+    traced = []
+    tx = leafwise(lambda g, w: traced.append(np.shape(g)[0] > HEIGHT) or g)
+    run(tx, batches=BATCHES[:1])
+    first = sum(traced)
+    run(tx)
+    assert sum(traced) == first > 0
