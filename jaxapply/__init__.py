@@ -7,6 +7,7 @@ from ._optimizers.adagrad import (
     adagrad,
     apply_adagrad,
     apply_adagrad_v2,
+    rowwise_adagrad,
     sparse_apply_adagrad,
     sparse_apply_adagrad_v2,
 )
@@ -73,7 +74,7 @@ from ._optimizers.sign import (
 )
 from ._optimizers.sign_decay import cosine_sign_decay, linear_sign_decay, restart_sign_decay
 from ._ref import Ref
-from ._rows import Rows, select_rows, update_rows
+from ._rows import CatchUpState, Rows, catch_up, select_rows, settle, update_rows
 from ._state_ops import (
     assign,
     assign_add,
@@ -105,6 +106,7 @@ __all__ = [
     "AdagradDAState",
     "AdagradState",
     "AdamState",
+    "CatchUpState",
     "FtrlState",
     "GradientDescentState",
     "MomentumState",
@@ -140,6 +142,7 @@ __all__ = [
     "assign",
     "assign_add",
     "assign_sub",
+    "catch_up",
     "cosine_sign_decay",
     "count_up_to",
     "from_tensorflow",
@@ -154,6 +157,7 @@ __all__ = [
     "raw_ops",
     "restart_sign_decay",
     "rmsprop",
+    "rowwise_adagrad",
     "scale_by_add_sign",
     "scale_by_power_sign",
     "scatter_add",
@@ -169,6 +173,7 @@ __all__ = [
     "scatter_sub",
     "scatter_update",
     "select_rows",
+    "settle",
     "sparse_apply_adadelta",
     "sparse_apply_adagrad",
     "sparse_apply_adagrad_da",

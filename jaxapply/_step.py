@@ -1,10 +1,15 @@
 """One whole step of any Optax optimizer."""
 
+import itertools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax import Array
 
+from ._core import checks
+from ._core.numerics import round_randomly
 from ._core.types import Tree
 from ._native import fuse
 
@@ -14,6 +19,8 @@ def apply_gradients(
     grads: Tree,
     opt_state: optax.OptState,
     params: Tree,
+    *,
+    rounding_key: Array | None = None,
     **extra_args: Any,
 ) -> tuple[Tree, optax.OptState]:
     """`tx.update` and `optax.apply_updates` in one call. Returns `(params, opt_state)`.
@@ -26,6 +33,8 @@ def apply_gradients(
         grads: The gradient with respect to `params`.
         opt_state: The state from `tx.init(params)` or from the last step.
         params: Any pytree of parameters.
+        rounding_key: A new random key for each step. With it, half-precision weights are rounded
+            up or down at random, so that steps too small for their dtype still count on average.
         extra_args: Passed on to `tx.update`.
 
     Examples:
@@ -35,14 +44,40 @@ def apply_gradients(
         >>> print(params)
         [0.5 1.5]
     """
+    check_key("apply_gradients", rounding_key)
 
     def step(state: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
         params, opt_state = state
         updates, opt_state = tx.update(grads, opt_state, params, **extra_args)
-        return jax.tree.map(_apply, updates, params, is_leaf=lambda x: x is None), opt_state
+        return add_updates(updates, params, params, rounding_key), opt_state
 
     return fuse(step, (params, opt_state))
 
 
-def _apply(update: Any, param: Any) -> Any:
-    return param if update is None else optax.apply_updates(param, update)
+def check_key(op: str, key: Any) -> None:
+    """Refuses a `rounding_key` that is neither None nor one random key, typed or raw."""
+    if key is None:
+        return
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", ())
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if typed else dtype == jnp.uint32 and len(shape) == 1):
+        wanted = "be one random key, such as `jax.random.fold_in(key, step)`"
+        found = repr(key) if dtype is None else f"{dtype}{list(shape)}"
+        raise TypeError(checks.must(op, "rounding_key", wanted, found))
+
+
+def add_updates(updates: Tree, params: Tree, stored: Tree, key: Array | None) -> Tree:
+    """`params + updates`, rounded once to the dtypes of `stored`: at random if there is a `key`."""
+    positions = itertools.count()
+
+    def add(update: Any, param: Any, like: Any) -> Any:
+        position = next(positions)
+        if update is None or param is None:
+            return param
+        dtype = jnp.result_type(like)
+        if key is None or checks.kind(dtype) != "f" or dtype.itemsize >= 4:
+            return optax.apply_updates(param, update).astype(dtype)
+        new = jnp.asarray(param, jnp.float32) + jnp.asarray(update, jnp.float32)
+        return round_randomly(new, dtype, jax.random.fold_in(key, position))
+
+    return jax.tree.map(add, updates, params, stored, is_leaf=lambda x: x is None)

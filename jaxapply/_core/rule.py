@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,30 @@ from .numerics import round_square, wide
 
 Flags = tuple[tuple[str, bool], ...]
 Limits = Mapping[str, checks.Limit]
+
+
+class Idle(NamedTuple):
+    """What a rule does with a zero gradient, for `catch_up`.
+
+    Each mapping gives the factor that multiplies a slot. Then the variable moves by
+    `-rate * pushes / (sqrt(divides) + epsilon)`, or by `-rate * pushes` if nothing divides.
+
+    Attributes:
+        pushes: The slot that keeps the variable moving, if there is one. It must start at 0.
+        divides: The slot whose root divides the step, if there is one.
+        fades: The other slots that decay.
+    """
+
+    pushes: Mapping[str, Any] = {}
+    divides: Mapping[str, Any] = {}
+    fades: Mapping[str, Any] = {}
+    rate: Any = 0.0
+    epsilon: Any = 0.0
+
+
+def rests(**settings: Any) -> Idle:
+    """The idle step of a rule that a zero gradient leaves alone."""
+    return Idle()
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +53,8 @@ class Rule:
         kinds: "f" for floating variables, "fc" if complex ones work too.
         reads_var: `apply` takes the variable before `grad`, and returns the new one for `update`.
         limits: Given the flags, the ranges that the op enforces.
+        rowwise: The slots have one entry for each row, and are at least float32.
+        idle: From the settings of `apply`, what it does with a zero gradient.
     """
 
     apply: Callable[..., tuple[Array, ...]]
@@ -38,6 +64,8 @@ class Rule:
     kinds: str = "f"
     reads_var: bool = False
     limits: Callable[..., Limits] = lambda **flags: {}
+    rowwise: bool = False
+    idle: Callable[..., Idle] | None = None
 
     def settings(
         self, op: str, given: Mapping[str, Any], allow_complex: bool
@@ -87,7 +115,7 @@ class Rule:
         dtype = jnp.result_type(*(wide(x.dtype) for x in arrays))
         inputs = (var, grad, *slots) if self.reads_var and var is not None else (grad, *slots)
         first, *new = self.apply(
-            *(shard_like(x, arrays[0]).astype(dtype) for x in inputs),
+            *((x if self.rowwise else shard_like(x, arrays[0])).astype(dtype) for x in inputs),
             **{key: jnp.asarray(x).astype(dtype) for key, x in hypers.items()},
             **dict(flags),
         )

@@ -9,14 +9,40 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 
 from .._native import fuse
 from . import checks
 from .numerics import wide
-from .rule import Flags, Rule
+from .rule import Flags, Idle, Rule
 from .types import DType, Tree
 
 Derive = Callable[..., dict[str, Array]]
+
+
+class Transform(optax.GradientTransformationExtraArgs):
+    """One of our transforms, which can tell `catch_up` what it is made of.
+
+    Attributes:
+        op: The factory's name.
+        hypers: The numbers and schedules, with the learning rate as `lr`.
+        idle: From a step's number (from 1) and the values of `hypers`, what that step does with
+            a zero gradient. None if that has no closed form.
+    """
+
+    op: str
+    hypers: Mapping[str, Any]
+    idle: Callable[..., Idle] | None
+
+
+def per_row(param: Any, value: Any, dtype: Any, *trailing: int) -> Array:
+    """An array of `value` with one entry for each row of `param`, split as those rows are."""
+    traced = isinstance(param, jax.core.Tracer)
+    sharding = getattr(jax.typeof(param) if traced else param, "sharding", None)
+    rows = None
+    if isinstance(sharding, NamedSharding) and (sharding.mesh.explicit_axes or not traced):
+        rows = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:1]))
+    return jax.lax.full((*param.shape[:1], *trailing), value, dtype, sharding=rows)
 
 
 def hyper(op: str, name: str, value: Any, limit: checks.Limit | None = None) -> Any:
@@ -75,6 +101,8 @@ def transform(
             dtype = slot_dtype or jax.dtypes.canonicalize_dtype(param.dtype)
             if checks.kind(param.dtype) == "c":
                 dtype = jnp.promote_types(dtype, jnp.complex64)
+            if rule.rowwise:
+                return per_row(param, value, wide(dtype))
             return jnp.full_like(param, value, dtype)
 
         slots = {
@@ -83,7 +111,7 @@ def transform(
         }
         return state_type(count=jnp.zeros((), jnp.int32), **slots)
 
-    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
+    def update(updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, Any]:
         if params is None and rule.reads_var:
             wanted = "be passed to `update`, since this optimizer computes their new values"
             raise ValueError(checks.must(op, "params", wanted, None))
@@ -115,7 +143,13 @@ def transform(
         slots = {slot: structure.unflatten([leaf[slot] for leaf in new]) for slot in rule.slots}
         return structure.unflatten([leaf.get("update") for leaf in new]), state_type(count, **slots)
 
-    return optax.with_extra_args_support(optax.GradientTransformation(init, update))
+    def idle(step: Array, **hypers: Any) -> Idle:
+        assert rule.idle
+        return rule.idle(**(derive(step, **hypers) if derive else hypers), **dict(flags))
+
+    result = Transform(init, update)
+    result.op, result.hypers, result.idle = op, given, idle if rule.idle else None
+    return result
 
 
 def _state_dtype(op: str, dtype: Any) -> np.dtype | None:
@@ -136,15 +170,14 @@ def _checked(
     """The variable, if the rule reads it, the slots and the gradient of one leaf."""
     arrays = {name: checks.array(op, name + path, x, rule.kinds) for name, x in parts.items()}
     # Slots in a dtype of their own say nothing about the parameter's.
-    witness = arrays.get(
-        "params", arrays[rule.slots[0]] if rule.slots and not state_dtype else None
-    )
+    telling = rule.slots and not (state_dtype or rule.rowwise)
+    witness = arrays.get("params", arrays[rule.slots[0]] if telling else None)
     if witness is None or getattr(grad, "dtype", None) == wide(witness.dtype):
         grad = checks.array(op, "updates" + path, grad, rule.kinds)
     else:
         grad = checks.operand(op, "updates" + path, grad, witness.dtype)
     for name, x in arrays.items():
-        if x.shape != grad.shape:
+        if x.shape != (grad.shape[:1] if rule.rowwise and name != "params" else grad.shape):
             wanted = f"have the shape of `{name}{path}`, {x.shape}"
             raise ValueError(checks.must(op, "updates" + path, wanted, f"shape {grad.shape}"))
         if checks.kind(x.dtype) != checks.kind(grad.dtype):

@@ -1,15 +1,16 @@
 """Adagrad (Duchi, Hazan and Singer, 2011)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
 from .._core.checks import NON_NEGATIVE, POSITIVE, concrete
 from .._core.dense import dense
-from .._core.numerics import sqrt
-from .._core.rule import Rule
+from .._core.numerics import along_rows, sqrt
+from .._core.rule import Rule, rests
 from .._core.sparse import sparse
 from .._core.transform import hyper, number, transform
 from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
@@ -23,7 +24,15 @@ def _adagrad(
     return -lr * grad / (sqrt(accum) + epsilon), accum
 
 
-ADAGRAD = Rule(_adagrad, ("accum",), squares=("accum",), flags=("update_slots",), kinds="fc")
+def _rowwise_adagrad(grad: Array, accum: Array, *, lr: Array, epsilon: Array) -> tuple[Array, ...]:
+    accum += jnp.mean(grad**2, tuple(range(1, grad.ndim)))
+    return -along_rows(lr / (sqrt(accum) + epsilon), grad) * grad, accum
+
+
+ADAGRAD = Rule(
+    _adagrad, ("accum",), squares=("accum",), flags=("update_slots",), kinds="fc", idle=rests
+)
+ROWWISE_ADAGRAD = Rule(_rowwise_adagrad, ("accum",), rowwise=True, idle=rests)
 
 
 def apply_adagrad(
@@ -136,7 +145,7 @@ def sparse_apply_adagrad_v2(
 
 
 class AdagradState(NamedTuple):
-    """The state of `adagrad` and `proximal_adagrad`."""
+    """The state of `adagrad`, `rowwise_adagrad` and `proximal_adagrad`."""
 
     count: Array  # type: ignore[assignment]
     accum: Tree
@@ -157,14 +166,48 @@ def adagrad(
         eps: Added outside the square root; Optax's `adagrad` adds it inside.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
+    return _transform(
+        "adagrad", ADAGRAD, learning_rate, initial_accumulator_value, eps, state_dtype
+    )
+
+
+def rowwise_adagrad(
+    learning_rate: ScalarOrSchedule, initial_accumulator_value: Scalar = 0.0, eps: Scalar = 1e-8
+) -> optax.GradientTransformation:
+    """Adagrad with one accumulator for each row, like FBGEMM's `EXACT_ROWWISE_ADAGRAD`.
+
+        accum[i] += mean(grad[i]**2)
+        var[i] -= learning_rate * grad[i] / (sqrt(accum[i]) + eps)
+
+    The accumulators are float32 for half-precision tables.
+
+    Args:
+        learning_rate: A number or a schedule.
+        initial_accumulator_value: Where `accum` starts; positive, or 0 if `eps` is not.
+        eps: Added outside the square root.
+
+    Examples:
+        >>> tx, grads = ja.rowwise_adagrad(5.0), jnp.array([[1.0, 7.0], [0.0, 0.0]])
+        >>> updates, state = tx.update(grads, tx.init(grads))
+        >>> print(updates[0], state.accum)
+        [-1. -7.] [25.  0.]
+    """
+    return _transform(
+        "rowwise_adagrad", ROWWISE_ADAGRAD, learning_rate, initial_accumulator_value, eps
+    )
+
+
+def _transform(
+    op: str, rule: Rule, learning_rate: Any, start: Any, eps: Any, state_dtype: DType = None
+) -> optax.GradientTransformation:
     limit = POSITIVE if np.all(concrete(eps) == 0) else NON_NEGATIVE
-    start = number("adagrad", "initial_accumulator_value", initial_accumulator_value, limit)
+    start = number(op, "initial_accumulator_value", start, limit)
     return transform(
-        "adagrad",
-        ADAGRAD,
+        op,
+        rule,
         AdagradState,
         learning_rate,
-        epsilon=hyper("adagrad", "eps", eps),
+        epsilon=hyper(op, "eps", eps),
         state_dtype=state_dtype,
         starts={"accum": start},
     )

@@ -1,18 +1,22 @@
 """Cuts tables down to the distinct rows of a batch."""
 
 import textwrap
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
-from jax.tree_util import GetAttrKey, SequenceKey, keystr
+from jax.tree_util import GetAttrKey, keystr
 
 from .._core import checks
 from .._core.indexing import narrow, replicate, shard_like, take
+from .._core.numerics import along_rows
 from .._core.repeats import leaders
-from .._core.types import Tree
+from .._core.types import DType, Tree
+from .idle import Lag, lags, words
 
 _OP = "select_rows"
 
@@ -20,6 +24,11 @@ _OP = "select_rows"
 @jax.tree_util.register_static
 class _Heights(tuple[int, ...]):
     """Stays Python integers when `Rows` crosses a `jit`."""
+
+
+@jax.tree_util.register_static
+class CaughtUpHeights(_Heights):
+    """Tells `update_rows`, by its type alone, that the rows were brought up to date."""
 
 
 class Rows(NamedTuple):
@@ -43,21 +52,29 @@ class Rows(NamedTuple):
     heights: tuple[int, ...]
 
 
-def select_rows(params: Tree, ids: Tree) -> Rows:
+def select_rows(
+    params: Tree, ids: Tree, opt_state: optax.OptState | None = None, *, dtype: DType = None
+) -> Rows:
     """Shrinks the tables in `params` to the rows that `ids` use, for `update_rows`.
 
     Args:
         params: Any pytree of parameters.
         ids: A tree that mirrors `params`, or nested dicts of its keys and attribute names. A
-            table's entry is an integer array of any shape, or a tuple of them if features share
-            it. Other leaves are None or left out. A negative id is padding. An id past the end
-            is refused when concrete, and is counted as `out_of_range` when traced.
+            table's entry is an integer array of any shape, or a tuple or dict of them if features
+            share it. Other leaves are None or left out. A negative id is padding. An id past the
+            end is refused when concrete, and is counted as `out_of_range` when traced.
+        opt_state: The optimizer's state, which `catch_up` needs to bring the rows up to date.
+        dtype: The dtype of the small tables, and so of their gradients; by default, the tables'.
+            Pass float32 for half-precision tables, so that repeated ids are summed accurately.
 
     Examples:
         >>> rows = ja.select_rows({"table": jnp.arange(1000.0)}, {"table": [700, 20, 700, -1]})
         >>> print(rows.params["table"].shape, rows.params["table"][rows.ids["table"]])
         (5,) [700.  20. 700.   0.]
     """
+    if dtype is not None:
+        dtype = jax.dtypes.canonicalize_dtype(checks.data_type(_OP, "dtype", dtype))
+    behind = lags(_OP, params, opt_state)
     with_paths, structure = jax.tree.flatten_with_path(params)
     leaves = [leaf for _, leaf in with_paths]
     features, ids_structure = jax.tree.flatten_with_path(ids, _is_one_feature)
@@ -71,18 +88,24 @@ def select_rows(params: Tree, ids: Tree) -> Rows:
     for leaf, group in users.items():
         name = "params" + keystr(with_paths[leaf][0])
         table = checks.table(_OP, name, leaves[leaf])
+        _check_static(name, table)
         if not len(table):
             raise ValueError(checks.must(_OP, name, "have a row", f"shape {table.shape}"))
+        if dtype is not None and not checks.kind(table.dtype) == checks.kind(dtype) != "i":
+            wanted = f"be floating or complex like `{name}`, which is {table.dtype}"
+            raise TypeError(checks.must(_OP, "dtype", wanted, dtype))
         batches = [_checked_ids(*features[feature], len(table)) for feature in group]
-        leaves[leaf], origins[leaf], new_ids, too_large = _select(table, batches)
+        origins[leaf], new_ids, too_large = _renumber(table, batches)
+        leaves[leaf] = _cut(table, origins[leaf], behind.get(leaf), dtype or table.dtype)
         renumbered |= dict(zip(group, new_ids, strict=True))
         out_of_range += too_large
+    heights = CaughtUpHeights if behind.keys() & users else _Heights
     return Rows(
         jax.tree.unflatten(structure, leaves),
         jax.tree.unflatten(ids_structure, [renumbered[i] for i in range(len(features))]),
         out_of_range,
         jax.tree.unflatten(structure, origins),
-        _Heights(len(with_paths[leaf][1]) for leaf in sorted(users)),
+        heights(len(with_paths[leaf][1]) for leaf in sorted(users)),
     )
 
 
@@ -94,12 +117,9 @@ def _is_one_feature(ids: Any) -> bool:
 
 def _find_table(paths: list[Any], ids_path: Any) -> int:
     """The position of the parameter that a path of the ids tree names."""
-
-    def words(path: Any) -> list[str]:  # So that a dict's key can stand for an attribute.
-        return [keystr((key,), simple=True) for key in path]
-
-    shared = ids_path and isinstance(ids_path[-1], SequenceKey)
-    for wanted in [words(ids_path), words(ids_path[:-1])] if shared else [words(ids_path)]:
+    # The path may go on past the table, to one of the features that share it.
+    for length in range(len(ids_path), -1, -1):
+        wanted = words(ids_path[:length])
         found = [i for i, path in enumerate(paths) if words(path[: len(wanted)]) == wanted]
         # The path may stop at a box that holds just the table, such as a Flax variable.
         if len(found) == 1 and all(
@@ -113,11 +133,19 @@ def _find_table(paths: list[Any], ids_path: Any) -> int:
 
 def _checked_ids(path: Any, value: Any, height: int) -> Any:
     name = "ids" + keystr(path)
-    return checks.indices(_OP, name, checks.integers(_OP, name, value), height, padding=True)
+    value = checks.integers(_OP, name, value)
+    _check_static(name, value)
+    return checks.indices(_OP, name, value, height, padding=True)
+
+
+def _check_static(name: str, value: Array) -> None:
+    if any(map(jax.export.is_symbolic_dim, value.shape)):
+        wanted = "have a fixed shape (export one batch size, and pad shorter batches with -1)"
+        raise ValueError(checks.must(_OP, name, wanted, f"symbolic shape {value.shape}"))
 
 
 @jax.jit
-def _select(table: Array, batches: list[Array]) -> tuple[Array, Array, list[Array], Array]:
+def _renumber(table: Array, batches: list[Array]) -> tuple[Array, list[Array], Array]:
     height = len(table)
     flat = [replicate(batch, table).ravel() for batch in batches]
     ids = jnp.concatenate([narrow(batch, height) for batch in flat])
@@ -138,15 +166,17 @@ def _select(table: Array, batches: list[Array]) -> tuple[Array, Array, list[Arra
         shard_like(piece.reshape(batch.shape), batch)
         for piece, batch in zip(pieces, batches, strict=True)
     ]
-    return (
-        unless_padding(origins, take(table, (origins,)), 0),
-        origins,
-        renumbered,
-        jnp.asarray(too_large),
-    )
+    return origins, renumbered, jnp.asarray(too_large)
+
+
+@partial(jax.jit, static_argnums=3)
+def _cut(table: Array, origins: Array, lag: Lag | None, dtype: np.dtype) -> Array:
+    rows = take(table, (origins,))
+    if lag is not None:
+        rows = lag.select(lambda x: take(x, (origins,))).weights(rows)
+    return unless_padding(origins, rows.astype(dtype), 0)
 
 
 def unless_padding(origins: Array, rows: Array, padding: Any) -> Array:
     """`rows`, with `padding` in those that came from no row of the table."""
-    real = jnp.expand_dims(origins >= 0, range(1, rows.ndim))
-    return jnp.where(real, rows, jnp.asarray(padding, rows.dtype))
+    return jnp.where(along_rows(origins >= 0, rows), rows, jnp.asarray(padding, rows.dtype))

@@ -12,7 +12,10 @@ from jax.tree_util import keystr
 
 from .._core import checks
 
-_ACCUMULATES = "accumulates gradients over steps, and earlier batches' rows would be lost"
+_ACCUMULATES = (
+    "accumulates gradients over steps, and earlier batches' rows would be lost (select once for "
+    'all the micro-batches, as under "Accumulating gradients" in the manual\'s recipes)'
+)
 _MIXES = "mixes the rows of a table, so it needs all of them"
 _UNFIT = {
     optax.MultiStepsState: _ACCUMULATES,
@@ -20,6 +23,24 @@ _UNFIT = {
     optax.FactoredState: _MIXES,
     optax.contrib.MuonState: _MIXES,
 }
+_ROW_BY_ROW = (
+    "come from `tx.init(params)` and have its values row by row "
+    "(factored or matrix state mixes rows; use `optax.partition` to keep it off tables)"
+)
+
+
+def resized(x: Any, height: int) -> jax.ShapeDtypeStruct:
+    """A stand-in for `x` with another height."""
+    return jax.ShapeDtypeStruct((height, *np.shape(x)[1:]), jnp.result_type(x))
+
+
+def sized_by_height() -> ValueError:
+    """The error for an optimizer that is not the same on a small table as on the full one."""
+    wanted = (
+        "treat a table alike at any height, since it sees only the batch's rows (label or mask "
+        "by name, or pass the tree `labels(params)` in place of the function `labels`)"
+    )
+    return ValueError(checks.must("update_rows", "tx", wanted, "one that chooses by size"))
 
 
 def owners(
@@ -30,35 +51,48 @@ def owners(
     `init` makes a state from tables. It is traced on tables of telltale heights, to see which
     leaves grow with which table. A state that cannot be cut into rows is refused.
     """
-    leaves = jax.tree.leaves_with_path(state)
     tallest = max((n for x in jax.tree.leaves((tables, state)) for n in np.shape(x)), default=0)
     keys = {tallest + 1 + key: key for key in tables}
-    probes = {
-        key: jax.ShapeDtypeStruct((height, *tables[key].shape[1:]), jnp.result_type(tables[key]))
-        for height, key in keys.items()
-    }
+    probes = {key: resized(tables[key], height) for height, key in keys.items()}
     probed = jax.eval_shape(init, probes)
-    expected: Any = jax.tree.structure(probed)
-    if expected != jax.tree.structure(state):
+    structure: Any = jax.tree.structure(state)
+    if jax.tree.structure(probed) != structure:
+        if (expected := jax.tree.structure(jax.eval_shape(init, tables))) == structure:
+            raise sized_by_height()
         wanted = f"have the structure of `tx.init(params)`, {expected}"
-        raise ValueError(checks.must("update_rows", "opt_state", wanted, jax.tree.structure(state)))
+        raise ValueError(checks.must("update_rows", "opt_state", wanted, structure))
     _refuse_unfit(probed, keys)
 
-    result: list[int | None] = []
-    for (path, leaf), probe in zip(leaves, jax.tree.leaves(probed), strict=True):
-        key = next((key for key in tables if probe.shape == probes[key].shape), None)
-        if np.shape(leaf) != (probe.shape if key is None else tables[key].shape):
-            wanted = (
-                "come from `tx.init(params)` and have one value for each element of a table "
-                "(factored or matrix state mixes rows; use `optax.partition` to keep it off tables)"
-            )
-            raise ValueError(
-                checks.must(
-                    "update_rows", "opt_state" + keystr(path), wanted, f"shape {np.shape(leaf)}"
+    leaves, shapes = jax.tree.leaves_with_path(state), [x.shape for x in jax.tree.leaves(probed)]
+    result = [keys.get(shape[0]) if shape else None for shape in shapes]
+    for (path, leaf), shape, key in zip(leaves, shapes, result, strict=True):
+        if key is not None and np.shape(leaf)[1:] == shape[1:]:
+            if np.shape(leaf)[:1] != (height := len(tables[key]),):
+                wanted = (
+                    f"come from `tx.init(params)` and have the table's {height} rows (if the table "
+                    'grew, grow its state too, as under "Growing a table" in the manual\'s recipes)'
                 )
-            )
-        result.append(key)
+                raise _refusal(path, wanted, leaf)
+        elif np.shape(leaf) != shape:
+            raise _refusal(path, _ROW_BY_ROW, leaf)
+
+    # State for each row is half of a factorisation if there is state for each column too.
+    cut = {k for k, x in zip(result, shapes, strict=True) if k is not None and x != probes[k].shape}
+    if cut:
+        wider = {
+            key: x.update(shape=(len(x), *(n + 1 for n in x.shape[1:]))) if key in cut else x
+            for key, x in probes.items()
+        }
+        widened = jax.tree.leaves(jax.eval_shape(init, wider))
+        for (path, leaf), key, x in zip(leaves, result, widened, strict=False):
+            if key is None and x.shape != np.shape(leaf) and len(widened) == len(leaves):
+                raise _refusal(path, _ROW_BY_ROW, leaf)
     return result
+
+
+def _refusal(path: Any, wanted: str, leaf: Any) -> ValueError:
+    name = "opt_state" + keystr(path)
+    return ValueError(checks.must("update_rows", name, wanted, f"shape {np.shape(leaf)}"))
 
 
 def _refuse_unfit(probed: Any, heights: Mapping[int, int]) -> None:

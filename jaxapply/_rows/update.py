@@ -1,9 +1,11 @@
 """Runs an Optax optimizer on the selected rows and writes them back."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -11,8 +13,12 @@ from jax import Array
 from .._core import checks
 from .._core.indexing import put, replicate, take
 from .._core.types import Tree
-from .select import Rows, unless_padding
-from .state import owners
+from .._native import fuse
+from .._step import add_updates, check_key
+from .idle import lags
+from .probes import Inputs, Update, check_any_height, check_around_catch_up
+from .select import CaughtUpHeights, Rows, unless_padding
+from .state import owners, sized_by_height
 
 _OP = "update_rows"
 
@@ -23,6 +29,8 @@ def update_rows(
     opt_state: optax.OptState,
     params: Tree,
     rows: Rows,
+    *,
+    rounding_key: Array | None = None,
     **extra_args: Any,
 ) -> tuple[Tree, optax.OptState]:
     """One step of `tx` on the selected rows and the dense leaves. Returns `(params, opt_state)`.
@@ -31,11 +39,13 @@ def update_rows(
     `opt_state`; then its cost depends on the batch and not on the tables.
 
     Args:
-        tx: An optimizer that treats each element of a table on its own.
+        tx: An optimizer that treats each row of a table on its own.
         grads: The gradient with respect to `rows.params`.
         opt_state: The ordinary, full-size state from `tx.init(params)`.
-        params: The parameters that `rows` was selected from.
+        params: The full parameters. The step starts from these, and not from the copy in `rows`.
         rows: The result of `select_rows`.
+        rounding_key: A new random key for each step, to round half-precision weights at random,
+            as in `apply_gradients`.
         extra_args: Passed on to `tx.update`.
 
     Examples:
@@ -50,34 +60,75 @@ def update_rows(
     if not isinstance(rows, Rows):
         raise TypeError(checks.must(_OP, "rows", "come from `select_rows`", type(rows).__name__))
     _check_gradients(grads, rows.params)
+    check_key(_OP, rounding_key)
     origins = _origins(params, rows)
-    leaves, structure = jax.tree.flatten(params)
-
-    def with_tables(tables: Mapping[int, Any]) -> Tree:
-        return jax.tree.unflatten(structure, [tables.get(key, x) for key, x in enumerate(leaves)])
-
+    leaves = jax.tree.leaves(params)
     tables = {key: leaves[key] for key in origins}
-    owner = owners(lambda tables: tx.init(with_tables(tables)), tables, opt_state)
-    selected = jax.tree.leaves(rows.params)
-    small = with_tables({key: selected[key] for key in tables})
+    owner = owners(lambda tables: tx.init(_replace(params, tables)), tables, opt_state)
+    catches_up = bool(lags(_OP, params, opt_state).keys() & tables)
+    if catches_up and not isinstance(rows.heights, CaughtUpHeights):
+        wanted = "come from `select_rows(params, ids, opt_state)` when `tx` uses `catch_up`"
+        raise ValueError(checks.must(_OP, "rows", wanted, "stale rows, selected without the state"))
+    update = partial(tx.update, **extra_args)
 
-    # Padding has a zero weight, a zero gradient and a fresh state, so it takes no step.
-    state, state_structure = jax.tree.flatten(opt_state)
-    small_state = [
-        x if key is None else _gather(x, origins[key], fresh)
-        for x, key, fresh in zip(state, owner, jax.tree.leaves(tx.init(small)), strict=True)
-    ]
-    grads = _map(_silence, grads, rows.origins, params)
-    updates, new_state = tx.update(
-        grads, jax.tree.unflatten(state_structure, small_state), small, **extra_args
+    def step(both: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
+        params, opt_state = both
+        leaves, selected = jax.tree.leaves(params), jax.tree.leaves(rows.params)
+        small = _replace(
+            params, {key: _read(leaves[key], x, selected[key]) for key, x in origins.items()}
+        )
+
+        # Padding has a zero weight, a zero gradient and a fresh state, so it takes no step.
+        state, structure = jax.tree.flatten(opt_state)
+        fresh_structure: Any
+        fresh, fresh_structure = jax.tree.flatten(tx.init(small))
+        if fresh_structure != structure:
+            raise sized_by_height()
+        small_state = [
+            x if key is None else _gather(x, origins[key], padding)
+            for x, key, padding in zip(state, owner, fresh, strict=True)
+        ]
+        small_grads = _map(_silence, grads, rows.origins, rows.params, small, params)
+        inputs = small_grads, jax.tree.unflatten(structure, small_state), small
+        updates, new_state = update(*inputs)
+        _check_step(update, inputs, new_state, owner, tables, catches_up)
+
+        state = [
+            new if key is None else _scatter(x, origins[key], new)
+            for x, key, new in zip(state, owner, jax.tree.leaves(new_state), strict=True)
+        ]
+        stepped = add_updates(updates, small, params, rounding_key)
+        params = _map(_write, updates, rows.origins, stepped, params)
+        return params, jax.tree.unflatten(structure, state)
+
+    return fuse(step, (params, opt_state))
+
+
+def _check_step(
+    update: Update,
+    inputs: Inputs,
+    new_state: Any,
+    owner: list[int | None],
+    tables: Mapping[int, Array],
+    catches_up: bool,
+) -> None:
+    grads, state, params = inputs
+    if len(jax.tree.leaves(new_state)) != len(owner):
+        wanted = (
+            "keep the structure of its state (`optax.monitor` adds to it; measure the gradient "
+            "in your own step instead)"
+        )
+        found = f"{jax.tree.structure(state)} and then {jax.tree.structure(new_state)}"
+        raise ValueError(checks.must(_OP, "tx", wanted, found))
+    keys = _replace(params, {i: i for i in range(len(jax.tree.leaves(params)))})
+    of_grads = _map(lambda grad, key: None if grad is None else key, grads, keys)
+    of_grads, of_params = (
+        [k if k in tables else None for k in jax.tree.leaves(x)] for x in (of_grads, keys)
     )
-
-    state = [
-        new if key is None else _scatter(x, origins[key], new)
-        for x, key, new in zip(state, owner, jax.tree.leaves(new_state), strict=True)
-    ]
-    params = _map(_apply, updates, rows.origins, small, params)
-    return params, jax.tree.unflatten(state_structure, state)
+    follows = [*of_grads, *owner, *of_params]
+    check_any_height(update, inputs, follows, {key: len(x) for key, x in tables.items()})
+    if catches_up:
+        check_around_catch_up(update, inputs, follows)
 
 
 def _origins(params: Tree, rows: Rows) -> dict[int, Array]:
@@ -100,25 +151,37 @@ def _check_gradients(grads: Tree, small: Tree) -> None:
             raise ValueError(checks.must(_OP, "grads" + path, wanted, f"shape {np.shape(grad)}"))
 
 
+def _replace(tree: Tree, new: Mapping[int, Any]) -> Tree:
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [new.get(key, x) for key, x in enumerate(leaves)])
+
+
 def _map(function: Any, *trees: Tree) -> Tree:
     return jax.tree.map(function, *trees, is_leaf=lambda x: x is None)
 
 
-def _silence(grad: Array | None, origins: Array | None, table: Array) -> Array | None:
-    if grad is None or origins is None:
-        return grad
-    return unless_padding(origins, replicate(grad, table), 0)
+def _read(table: Array, origins: Array, selected: Array) -> Array:
+    """The rows as they are now, in the wider of their own dtype and the one that the loss saw."""
+    rows = _gather(table, origins, 0)
+    return rows.astype(selected.dtype) if selected.dtype.itemsize > rows.dtype.itemsize else rows
 
 
-def _apply(update: Array | None, origins: Array | None, small: Array, param: Array) -> Array:
+def _silence(grad: Any, origins: Array | None, selected: Any, small: Array, table: Array) -> Any:
+    if grad is None:
+        return None
+    if getattr(grad, "dtype", None) == jnp.result_type(selected) != jnp.result_type(small):
+        grad = grad.astype(jnp.result_type(small))  # The loss saw a cast of the parameters.
+    return grad if origins is None else unless_padding(origins, replicate(grad, table), 0)
+
+
+def _write(update: Array | None, origins: Array | None, new: Array, param: Array) -> Array:
     if update is None:
         return param
-    new = optax.apply_updates(small, update)
     return new if origins is None else _scatter(param, origins, new)
 
 
 @jax.jit
-def _gather(table: Array, origins: Array, padding: Array) -> Array:
+def _gather(table: Array, origins: Array, padding: Array | int) -> Array:
     return unless_padding(origins, take(table, (origins,)), padding)
 
 

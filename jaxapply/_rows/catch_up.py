@@ -1,0 +1,225 @@
+"""Makes row steps follow the dense run of an optimizer."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from .._core import checks
+from .._core.numerics import divide, wide
+from .._core.rule import Idle
+from .._core.transform import Transform, hyper, per_row
+from .._core.types import ScalarOrSchedule, Tree
+from .idle import CLOCK_SIZE, CatchUpState, split, stamp, tick, with_slots
+
+_OP = "catch_up"
+_SLOWEST = 0.9999
+"""The largest ratio of one idle step's length to the last one's. Its tail has 160,000 terms."""
+
+
+class Echo(NamedTuple):
+    """Stands in for a `CatchUpState`, to hear whether the gradient arrives as it was given."""
+
+    heard: Array
+
+
+def catch_up(
+    tx: optax.GradientTransformation, weight_decay: ScalarOrSchedule = 0.0
+) -> optax.GradientTransformation:
+    """Wraps `tx` so that row steps give the results of its dense run, with AdamW's weight decay.
+
+    A dense step also moves the rows outside the batch: momentum carries them on, their slots
+    decay and weight decay shrinks them. Here a row takes all those steps at once when it is next
+    used. Pass `opt_state` to `select_rows`, and call `settle` before you read a whole table.
+
+    Args:
+        tx: jaxapply's `adam`, `momentum`, `keras_momentum`, `rmsprop`, `add_sign`, `power_sign`,
+            `adagrad`, `rowwise_adagrad` or `gradient_descent`. Its rate is a Python number or a
+            schedule, because a row's future steps must be known.
+        weight_decay: Each step also subtracts `learning_rate * weight_decay` times the weight.
+
+    Examples:
+        >>> params, tx = jnp.zeros(3), ja.catch_up(ja.momentum(1.0, 0.5))
+        >>> opt_state = tx.init(params)
+        >>> for row in 0, 1, 2:
+        ...     rows = ja.select_rows(params, [row], opt_state)
+        ...     grads = jax.grad(lambda small: -small[rows.ids].sum())(rows.params)
+        ...     params, opt_state = ja.update_rows(tx, grads, opt_state, params, rows)
+        >>> print(params, *(f"{x:.2f}" for x in ja.settle(params, opt_state)[0]))
+        [1. 1. 1.] 1.75 1.50 1.00
+    """
+    if not isinstance(tx, Transform) or tx.idle is None:
+        wanted = (
+            "be jaxapply's adam, momentum, keras_momentum, rmsprop, add_sign, power_sign, adagrad, "
+            "rowwise_adagrad or gradient_descent itself (put `optax.chain` or `optax.partition` "
+            "around `catch_up`, and use a schedule in place of `optax.inject_hyperparams`)"
+        )
+        made_by = getattr(getattr(tx, "update", None), "__qualname__", type(tx).__name__)
+        raise TypeError(checks.must(_OP, "tx", wanted, getattr(tx, "op", made_by.split(".")[0])))
+    plan = _Plan(tx, hyper(_OP, "weight_decay", weight_decay, checks.NON_NEGATIVE))
+    return optax.GradientTransformationExtraArgs(plan.init, plan.update)
+
+
+class _Plan:
+    """What every step of a run will do to an idle row."""
+
+    def __init__(self, tx: Transform, weight_decay: Any) -> None:
+        self.tx = tx
+        self.hypers = {**tx.hypers, "weight_decay": weight_decay}
+        self.decays_weights = callable(weight_decay) or checks.concrete(weight_decay) != 0
+        for name, value in self.hypers.items():
+            if isinstance(value, Array):
+                raise _injected(name)
+        jax.eval_shape(self._read_decays, jnp.int32(0))
+
+        with jax.ensure_compile_time_eval():
+            counts = np.geomspace(1, 2**31 - 1, 4096).astype(np.int32) - 1
+            share = checks.concrete(jax.jit(jax.vmap(partial(self._share, jnp.float32)))(counts))
+        if share is None:
+            raise _injected("lr")
+        peak = float(np.max(share, initial=0, where=np.isfinite(share)))
+        if peak >= 1:
+            raise ValueError(checks.must(_OP, "learning_rate * weight_decay", "be below 1", peak))
+
+        self.pushes = max(self.decays["pushes"].values(), default=0.0)
+        self.root = math.sqrt(max(self.decays["divides"].values(), default=1.0))
+        self.slowest = self.pushes and self.pushes / max(self.root * (1 - peak), 1e-30)
+        if self.slowest > _SLOWEST:
+            wanted = (
+                "let an idle row come to rest: its momentum (`b1 / sqrt(b2)` for Adam), divided by "
+                f"`1 - learning_rate * weight_decay`, can be at most {_SLOWEST}"
+            )
+            raise ValueError(checks.must(_OP, "tx", wanted, f"{self.slowest:.6g}"))
+
+    def _read_decays(self, count: Array) -> None:
+        idle = self._idle(jnp.float32, count)
+        self.decays = {x: dict(getattr(idle, x)) for x in ("pushes", "divides", "fades")}
+        for slot, decay in (idle.pushes | idle.divides | idle.fades).items():  # type: ignore[operator]
+            if type(decay) is not float or not 0 <= decay <= 1:
+                found = decay if type(decay) is float else "a schedule"
+                wanted = f"decay its slot `{slot}` by a constant in [0, 1]"
+                raise ValueError(checks.must(_OP, "tx", wanted, found))
+        if type(idle.epsilon) is not float:
+            raise ValueError(checks.must(_OP, "tx", "have a constant `eps`", "a schedule"))
+        self.epsilon = idle.epsilon
+
+    def _values(self, dtype: Any, count: Array) -> dict[str, Any]:
+        return {
+            name: jnp.asarray(x(count)).astype(dtype) if callable(x) else x
+            for name, x in self.hypers.items()
+        }
+
+    def _share(self, dtype: Any, count: Array) -> Array:
+        """The share of each weight that decays in the step after `count` finished ones."""
+        values = self._values(dtype, count)
+        return jnp.asarray(values["lr"] * values["weight_decay"], dtype)
+
+    def _idle(self, dtype: Any, count: Array) -> Idle:
+        values = self._values(dtype, count)
+        del values["weight_decay"]
+        assert self.tx.idle
+        return self.tx.idle(count.astype(dtype) + 1, **values)
+
+    def _ahead(self, dtype: Any, count: Array) -> tuple[Any, Any]:
+        """The tail after `count` steps, and its epsilon."""
+        if not self.pushes:
+            return 0.0, 0.0
+        length = math.ceil(math.log(jnp.finfo(dtype).eps) / math.log(self.slowest))
+        later = jnp.arange(length, dtype=jnp.int32)
+        counts = count + jnp.minimum(later, np.int32(2**31 - 1) - count)
+        rates = jax.vmap(lambda x: jnp.asarray(self._idle(dtype, x).rate, dtype))(counts)
+
+        def powers(x: float) -> Array:
+            return jnp.exp((later + 1).astype(dtype) * math.log(x))
+
+        # The slots decay by the rounded factors, and the tail is sensitive to the difference.
+        pushes, squared = (float(np.array(x, dtype)) for x in (self.pushes, self.root**2))
+        terms = rates * powers(pushes / math.sqrt(squared))
+        if self.decays_weights:
+            shares = jax.vmap(partial(self._share, dtype))(counts)
+            terms *= jnp.exp(-jnp.cumsum(jnp.log1p(-shares)))
+        terms = jnp.where(jnp.isfinite(terms), terms, 0)  # A schedule may end with the run.
+        # The root decays and epsilon does not. This one is exact if either outweighs the other.
+        sizes = jnp.abs(terms)
+        return terms.sum(), self.epsilon * divide(sizes.sum(), (sizes * powers(self.root)).sum())
+
+    def init(self, params: Tree, inner: Any = None) -> CatchUpState:
+        """A fresh state, or one that goes on from `inner`, the state of a dense run."""
+        state = self.tx.init(params) if inner is None else inner
+        params = jax.tree.map(lambda x: checks.template(_OP, "params", x, "fc"), params)
+        leaves = jax.tree.leaves(params)
+        double = any(jnp.finfo(x.dtype).bits == 64 for x in leaves)
+        dtype = jax.dtypes.canonicalize_dtype(jnp.float64 if double else jnp.float32)
+        clocks = jnp.zeros((len(leaves), CLOCK_SIZE), dtype)
+        stamps = jax.tree.map(lambda x: per_row(x, 0, dtype, CLOCK_SIZE), params)
+        if inner is not None:
+            clocks = tick(clocks, 0.0, *self._ahead(dtype, jnp.asarray(inner.count)), steps=0)
+            stamps = jax.tree.map(lambda x: stamp(x, clocks[0]), stamps)
+        decays = jax.tree.map(lambda x: jnp.asarray(x, dtype), self.decays)
+        return CatchUpState(state, stamps, clocks, decays)
+
+    def update(
+        self, updates: Tree, state: Any, params: Tree = None, **unused: Any
+    ) -> tuple[Tree, Any]:
+        """The missed steps and then this one, for every row that it is given."""
+        if isinstance(state, Echo):
+            heard = sum(
+                jnp.abs(x).sum().astype(state.heard.dtype) for x in jax.tree.leaves(updates)
+            )
+            return updates, Echo(state.heard + heard)
+        if not isinstance(state, CatchUpState):
+            wanted = "be the CatchUpState from `init`"
+            raise TypeError(checks.must(_OP, "state", wanted, type(state).__name__))
+        if params is None:
+            wanted = "be passed to `update`, since missed steps change them"
+            raise ValueError(checks.must(_OP, "params", wanted, None))
+        trees = {"params": params, "state.stamps": state.stamps}
+        structure, leaves = checks.aligned(_OP, "updates", updates, trees)
+        # A leaf whose gradient is None is frozen, and its clock stops.
+        active = [
+            grad is not None for _, grad, x in leaves for _ in jax.tree.leaves(x["state.stamps"])
+        ]
+        behind = split(state)
+        slots = [x.current_slots() if on else x.slots for x, on in zip(behind, active, strict=True)]
+        steps: Any
+        inner: Any
+        steps, inner = self.tx.update(updates, with_slots(state, slots), params)
+
+        dtype = state.clocks.dtype
+        share = self._share(dtype, state.inner.count)
+        clocks = tick(state.clocks, jnp.log1p(-share), *self._ahead(dtype, inner.count))
+        clocks = jnp.where(np.array(active, bool)[:, None], clocks, state.clocks)
+
+        moving = iter(np.flatnonzero(active))
+        stamps, new = [lag.stamps for lag in behind], []
+        for (_, _, parts), step in zip(leaves, structure.flatten_up_to(steps), strict=True):
+            if step is not None:
+                i = next(moving)
+                var = jnp.asarray(parts["params"])
+                var = var.astype(wide(var.dtype))
+                missed = behind[i].movement(var)
+                own = step.astype(var.dtype)
+                if self.decays_weights:
+                    own -= share.astype(var.dtype) * (var + missed)
+                step, stamps[i] = (missed + own).astype(step.dtype), stamp(stamps[i], clocks[i])
+            new.append(step)
+        return structure.unflatten(new), CatchUpState(
+            inner,
+            jax.tree.unflatten(jax.tree.structure(state.stamps), stamps),
+            clocks,
+            jax.tree.map(jnp.full_like, state.decays, self.decays),
+        )
+
+
+def _injected(name: str) -> TypeError:
+    wanted = (
+        "be a Python number or a schedule of the step alone, since a row's future steps must be "
+        "known (`optax.inject_hyperparams` and other values set at run time cannot be followed)"
+    )
+    name = "learning_rate" if name == "lr" else name
+    return TypeError(checks.must(_OP, name, wanted, "a JAX array"))

@@ -1,0 +1,217 @@
+"""Takes all the idle steps that a row has missed at once.
+
+With a zero gradient, slots decay geometrically and the weight coasts along a geometric tail. The
+distance that it has left to coast is a scalar of the step, the `tail`, times a function of its
+slots. Between two steps it therefore moves by what it had left then, less what it has left now.
+
+A clock is six numbers: the steps taken, the sum of `log(1 - lr * weight_decay)`, what rounding has
+dropped from each of those two sums, the tail, and the epsilon that goes with the tail.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.tree_util import keystr
+
+from .._core import checks
+from .._core.numerics import along_rows, divide, round_square, sqrt, wide
+from .._core.types import Tree
+from .._native import fuse
+
+CLOCK_SIZE = 6
+Slots = dict[str, Array]
+
+
+class CatchUpState(NamedTuple):
+    """The state of `catch_up`.
+
+    Attributes:
+        inner: The wrapped optimizer's state. Each row is as of the last step that touched it.
+        stamps: Shaped like the parameters: for each row, its leaf's clock at that step.
+        clocks: For each leaf, six numbers that sum up the run so far.
+        decays: What an idle step multiplies each slot by, grouped by the slot's part in the step.
+    """
+
+    inner: Any
+    stamps: Tree
+    clocks: Array
+    decays: dict[str, dict[str, Array]]
+
+
+def tick(clocks: Array, log_kept: Any, tail: Any, epsilon: Any, steps: int = 1) -> Array:
+    """`clocks` a step later. Its sums are compensated, to stay exact over billions of steps."""
+    sums, dropped = clocks[:, :2], clocks[:, 2:4]
+    gain = jnp.array([[steps, log_kept]], clocks.dtype) + dropped
+    total = sums + gain
+    ahead = jnp.broadcast_to(jnp.array([tail, epsilon], clocks.dtype), sums.shape)
+    return jnp.concatenate([total, gain - (total - sums), ahead], axis=1)
+
+
+class Lag(NamedTuple):
+    """How far behind the rows of one leaf are, with the slots that decay meanwhile."""
+
+    slots: Slots
+    stamps: Array
+    clock: Array
+    decays: Mapping[str, Mapping[str, Array]]
+
+    def select(self, take: Callable[[Array], Array]) -> "Lag":
+        """The lag of the rows that `take` picks."""
+        return self._replace(slots=jax.tree.map(take, self.slots), stamps=take(self.stamps))
+
+    def weights(self, var: Array) -> Array:
+        """`var` up to date, in at least float32."""
+        var = var.astype(wide(var.dtype))
+        return var + self.movement(var)
+
+    @jax.jit
+    def movement(self, var: Array) -> Array:
+        """What the missed steps add to `var`, which is at least float32."""
+
+        def spread(x: Array) -> Array:
+            return along_rows(x, var).astype(var.dtype)
+
+        def left_to_coast(slots: Slots, tail: Array, epsilon: Array) -> Array:
+            (pushes,) = self.decays["pushes"]
+            distance = spread(tail) * slots[pushes].astype(var.dtype)
+            for name in self.decays["divides"]:
+                distance = divide(distance, sqrt(slots[name].astype(var.dtype)) + spread(epsilon))
+            return distance
+
+        log_kept = self._since(1)
+        moved = spread(jnp.expm1(log_kept)) * var
+        if self.decays["pushes"]:
+            tail = self.stamps[..., 4] * jnp.exp(log_kept)
+            then = left_to_coast(self.slots, tail, self.stamps[..., 5])
+            moved += left_to_coast(self._decayed(), self.clock[4], self.clock[5]) - then
+        return jnp.where(spread(self._since(0)) != 0, moved, 0)
+
+    @jax.jit
+    def current_slots(self) -> Slots:
+        """The slots up to date, in their own dtypes."""
+        return {
+            name: round_square(x, self.slots[name].dtype)
+            if name in self.decays["divides"]
+            else x.astype(self.slots[name].dtype)
+            for name, x in self._decayed().items()
+        }
+
+    def _since(self, column: int) -> Array:
+        whole, rest = (self.clock[i] - self.stamps[..., i] for i in (column, column + 2))
+        return whole + rest
+
+    def _decayed(self) -> Slots:
+        steps, result = self._since(0), {}
+        for group in self.decays.values():
+            for name, decay in group.items():
+                slot = self.slots[name].astype(wide(self.slots[name].dtype))
+                kept = jnp.exp(steps * jnp.where(steps > 0, jnp.log(decay), 0))
+                result[name] = slot * along_rows(kept, slot).astype(slot.dtype)
+        return result
+
+
+def split(state: CatchUpState) -> list[Lag]:
+    """The lag of each leaf that `state` covers."""
+    names = [name for group in state.decays.values() for name in group]
+    slots = {name: jax.tree.leaves(getattr(state.inner, name)) for name in names}
+    return [
+        Lag({name: slots[name][i] for name in names}, stamps, state.clocks[i], state.decays)
+        for i, stamps in enumerate(jax.tree.leaves(state.stamps))
+    ]
+
+
+def with_slots(state: CatchUpState, slots: list[Slots]) -> Any:
+    """The inner state, with the given slots for each leaf."""
+    structure: Any = jax.tree.structure(state.stamps)
+    names = [name for group in state.decays.values() for name in group]
+    return state.inner._replace(
+        **{name: structure.unflatten([leaf[name] for leaf in slots]) for name in names}
+    )
+
+
+def stamp(stamps: Array, clock: Array) -> Array:
+    """`clock` for every row of `stamps`."""
+    clock = jnp.expand_dims(clock, range(stamps.ndim - 1))
+    # Reading the old stamps makes XLA keep their sharding, and overwrite them only afterwards.
+    return jnp.where(stamps == clock, stamps, clock)
+
+
+def is_state(node: Any) -> bool:
+    """Whether this part of an optimizer's state belongs to a `catch_up`."""
+    return isinstance(node, CatchUpState)
+
+
+def words(path: Any) -> tuple[str, ...]:
+    """A path in a tree, spelt so that a dict's key can stand for an attribute."""
+    return tuple(keystr((key,), simple=True) for key in path)
+
+
+def _covered(op: str, params: Tree, state: CatchUpState) -> Iterator[int]:
+    """For each leaf that `state` covers, its position among the leaves of `params`."""
+    leaves = {words(path): (i, x) for i, (path, x) in enumerate(jax.tree.leaves_with_path(params))}
+    for path, stamps in jax.tree.leaves_with_path(state.stamps):
+        position, param = leaves.get(words(path), (-1, None))
+        if param is None or np.shape(param)[:1] != stamps.shape[:-1]:
+            found = None if param is None else f"shape {np.shape(param)}"
+            wanted = "be the whole parameter that `opt_state` was made for"
+            raise ValueError(checks.must(op, "params" + keystr(path), wanted, found))
+        yield position
+
+
+def lags(op: str, params: Tree, opt_state: Any) -> dict[int, Lag]:
+    """The lag of each leaf of `params` that a `catch_up` covers, keyed by its position."""
+    return {
+        position: lag
+        for state in filter(is_state, jax.tree.leaves(opt_state, is_state))
+        for position, lag in zip(_covered(op, params, state), split(state), strict=True)
+    }
+
+
+def settle(params: Tree, opt_state: optax.OptState) -> tuple[Tree, optax.OptState]:
+    """Brings every row that `catch_up` covers up to date. Returns `(params, opt_state)`.
+
+    Call it before you evaluate or export the weights. It makes one pass over each table, and
+    needs no memory in a `jit` that donates both arguments. Training may go on from the old pair
+    or the new one, with the same result, but not from one half of each.
+
+    Args:
+        params: The full parameters.
+        opt_state: Their optimizer's state. Without a `catch_up` in it, nothing changes.
+
+    Examples:
+        >>> params, tx = jnp.ones(3), ja.catch_up(ja.gradient_descent(0.5), weight_decay=1.0)
+        >>> rows = ja.select_rows(params, [1], opt_state := tx.init(params))
+        >>> params, opt_state = ja.update_rows(tx, 0 * rows.params, opt_state, params, rows)
+        >>> print(params, ja.settle(params, opt_state)[0])
+        [1.  0.5 1. ] [0.5 0.5 0.5]
+    """
+    leaves, structure = jax.tree.flatten(params)
+    nodes, state_structure = jax.tree.flatten(opt_state, is_state)
+    for i, state in enumerate(nodes):
+        if is_state(state):
+            covered = list(_covered("settle", params, state))
+            settled, nodes[i] = _settle([leaves[position] for position in covered], state)
+            for position, param in zip(covered, settled, strict=True):
+                leaves[position] = param
+    return jax.tree.unflatten(structure, leaves), jax.tree.unflatten(state_structure, nodes)
+
+
+@jax.jit
+def _settle(params: list[Array], state: CatchUpState) -> tuple[list[Array], CatchUpState]:
+    def step(both: tuple[list[Array], CatchUpState]) -> tuple[list[Array], CatchUpState]:
+        params, state = both
+        behind = split(state)
+        stamps = [stamp(lag.stamps, lag.clock) for lag in behind]
+        return [
+            lag.weights(x).astype(x.dtype) for lag, x in zip(behind, params, strict=True)
+        ], state._replace(
+            inner=with_slots(state, [lag.current_slots() for lag in behind]),
+            stamps=jax.tree.unflatten(jax.tree.structure(state.stamps), stamps),
+        )
+
+    return fuse(step, (params, state))
