@@ -23,6 +23,7 @@ HEADLINES = [
     ("Adam, against the fused kernel", "dense: ApplyAdam", "PyTorch"),
     ("Adagrad on embedding rows", "rows: Adagrad, embedding", "PyTorch"),
     ("Adagrad on embedding rows", "rows: Adagrad, embedding", "FBGEMM"),
+    ("Row-wise Adagrad", "variants: rowwise_adagrad, embedding", "FBGEMM"),
     ("AdamW through apply_gradients", "apply_gradients: optax.adamw", "Optax"),
     ("AdamW on a 196-leaf model", "tree: optax.adamw, step", "Optax"),
 ]

@@ -58,9 +58,9 @@ def _loss(tables, target, ids):
     return sum(jax.tree.leaves(errors)) / 2
 
 
-def _on_rows(tx, state, target, ids, library=ja):
+def _on_rows(tx, state, target, ids, library=ja, catch_up=False):
     params, opt_state = state
-    rows = library.select_rows(params, ids)
+    rows = library.select_rows(params, ids, *[opt_state] * catch_up)
     grads = jax.grad(_loss)(rows.params, target, rows.ids)
     return library.update_rows(tx, grads, opt_state, params, rows)
 
@@ -123,8 +123,30 @@ def _bfloat16(problem):
     }
 
 
+def _rowwise(problem):
+    data = problem.full(1), problem.target, problem.ids
+    return {
+        US: problem.contender(_on_rows, ja.rowwise_adagrad(RATE, ACCUMULATOR)),
+        "FBGEMM": peers.fbgemm_rows(
+            "EXACT_ROWWISE_ADAGRAD", *data, ACCUMULATOR, learning_rate=RATE
+        ),
+    }
+
+
+def _caught_up(problem):
+    """Results are not compared: lazy Adam has no decay, and our idle rows lag until settled."""
+    tx, decay = ja.adam(1e-3), {"weight_decay": 0.1}
+    return {
+        US: problem.contender(partial(_on_rows, catch_up=True), ja.catch_up(tx, **decay)),
+        "lazy Adam": problem.contender(_on_rows, tx, agrees=False),
+        "dense Optax": problem.contender(_dense, optax.adamw(1e-3, **decay), agrees=False),
+    }
+
+
 def variants():
     """Other row steps on Zipf ids"""
+    yield "rowwise_adagrad, embedding", _race(_rowwise, "embedding")
+    yield "catch_up AdamW, embedding", _race(_caught_up, "embedding")
     for layout in LAYOUTS:
         yield f"bfloat16 Adagrad, {layout}", _race(_bfloat16, layout)
 
@@ -157,7 +179,6 @@ def tables():
             "dense Optax": compiling(partial(_dense, tx), *arguments),
         }
 
-    yield "optax.adagrad", partial(build, optax.adagrad(RATE))
     yield "optax.adam", partial(build, optax.adam(RATE))
 
 
