@@ -10,10 +10,11 @@ import optax
 
 from .._core import checks
 from .._core.types import ScalarOrSchedule, Tree
+from .plan import Plan
 from .readers import OP, Reader, is_variable, reader_for
-from .transforms import decay_before
+from .refusal import refusal
 
-_FLAGS = "nesterov", "amsgrad", "centered"
+_PASS_STEP = "Pass the number of finished steps, or your `global_step` variable"
 
 
 def from_tensorflow(
@@ -31,11 +32,12 @@ def from_tensorflow(
     An optimizer that has taken no step gives a fresh state. What cannot be reproduced is refused.
 
     Args:
-        optimizer: One of `tf.compat.v1.train` or `tf_keras.optimizers.legacy`, or Keras 3's SGD,
-            Adagrad, Adadelta, Adam, AdamW, Adamax, RMSprop or Ftrl.
+        optimizer: One of `tf.compat.v1.train` or `tf_keras.optimizers.legacy`; SGD, Adagrad,
+            Adadelta, Adam, AdamW, Adamax, Nadam, RMSprop, Ftrl or Lion of Keras 2 or 3; or a
+            `LossScaleOptimizer` around one, in which case `tx` takes unscaled gradients.
         variables: Any pytree of TensorFlow or Keras variables that the optimizer trains.
         learning_rate: A number or an Optax schedule, to replace the optimizer's rate. Required
-            where that is a schedule, a function or a computed tensor.
+            where that is a custom schedule, a function or a computed tensor.
         step: Where the schedule resumes: an integer, or a variable such as `global_step`. By
             default it is the optimizer's own count, which most v1 optimizers lack.
         session: The session that holds the values, in graph mode.
@@ -47,18 +49,13 @@ def from_tensorflow(
     reader = reader_for(optimizer, session)
     params = _parameters(reader, variables)
     reader.finish_restoring(jax.tree.leaves(variables))
+    plan = reader.plan()
     rate, count = _rate_and_count(reader, learning_rate, step)
 
-    recipe = reader.recipe
-    arguments = {ours: reader.number(theirs) for ours, theirs in recipe.arguments.items()}
-    arguments |= {flag: bool(arguments[flag]) for flag in _FLAGS if flag in arguments}
-    tx = recipe.factory(learning_rate=rate, **arguments)
-    state = _carry(reader, variables, tx.init(params), count)
-
-    mask = jax.tree.map(reader.decays, variables)
-    if any(jax.tree.leaves(mask)):
-        tx = decay_before(tx, rate, reader.number("weight_decay"), mask)
-    if clips := reader.clipping():
+    leaves = jax.tree.leaves_with_path(variables)
+    tx = plan.optimizer(rate, {jax.tree_util.keystr(path): reader.decays(x) for path, x in leaves})
+    state = _carry(reader, plan, variables, tx.init(params), count)
+    if clips := plan.clipping():
         return optax.chain(*clips, tx), params, (*(clip.init(params) for clip in clips), state)
     return tx, params, state
 
@@ -71,26 +68,46 @@ def _parameters(reader: Reader, variables: Tree) -> Tree:
         name = "variables" + jax.tree_util.keystr(path)
         if not is_variable(variable):
             wanted = "be a TensorFlow or Keras variable, or a plain list, tuple or dict of them"
-            raise TypeError(checks.must(OP, name, wanted, type(variable).__name__))
+            remedy = "Pass the variables themselves, such as `model.trainable_weights`"
+            raise TypeError(refusal(OP, name, wanted, type(variable).__name__, remedy))
         value = reader.array(variable)
         first = seen.setdefault(id(variable), name)
-        faults = {
-            f"be listed once, but is also `{first}`": first != name,
-            "be trained by the optimizer (leave out frozen variables)": not reader.holds(variable),
-            "have no `constraint`": getattr(variable, "constraint", None) is not None,
-            "not use `overwrite_with_gradient`": getattr(variable, "overwrite_with_gradient", None),
-            f"keep its dtype {value.dtype}, which needs `jax_enable_x64`": (
-                jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
+        faults = [
+            (
+                first != name,
+                f"be listed once, but is also `{first}`",
+                "Keep one entry, and use it in both places in your model",
             ),
-        }
-        for wanted, fault in faults.items():
+            (
+                not reader.holds(variable),
+                "be trained by the optimizer (leave out frozen variables)",
+                "Pass the `trainable_weights` of the model that it was built on",
+            ),
+            (
+                getattr(variable, "constraint", None) is not None,
+                "have no `constraint`",
+                "Restore the run into a model without it, and constrain `params` after each step",
+            ),
+            (
+                getattr(variable, "overwrite_with_gradient", False),
+                "not use `overwrite_with_gradient`",
+                "Leave it out, and assign its gradient to it in your own step",
+            ),
+            (
+                jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype,
+                f"keep its dtype {value.dtype}, which needs `jax_enable_x64`",
+                'Call `jax.config.update("jax_enable_x64", True)` first',
+            ),
+        ]
+        for fault, wanted, remedy in faults:
             if fault:
                 label = getattr(variable, "path", variable.name)
-                raise ValueError(checks.must(OP, name, wanted, repr(label)))
+                raise ValueError(refusal(OP, name, wanted, repr(label), remedy))
         return jnp.array(value)
 
     if not jax.tree.leaves(variables):
-        raise ValueError(checks.must(OP, "variables", "hold a variable", repr(variables)))
+        remedy = "Build the model first, by calling it on a batch"
+        raise ValueError(refusal(OP, "variables", "hold a variable", repr(variables), remedy))
     return jax.tree.map_with_path(copy, variables)
 
 
@@ -98,37 +115,34 @@ def _rate_and_count(
     reader: Reader, learning_rate: ScalarOrSchedule | None, step: Any
 ) -> tuple[ScalarOrSchedule, int]:
     """The count for the state, and the rate as a number or as a function of that count."""
-    attribute = reader.rate_attribute()
-    if learning_rate is None and reader.varies(attribute):
-        theirs = type(reader.setting(attribute)).__name__
-        wanted = f"be given as an Optax schedule, since the optimizer's rate is a {theirs}"
-        raise ValueError(checks.must(OP, "learning_rate", wanted, None))
     if hasattr(learning_rate, "get_config"):
         wanted = "be a number or an Optax schedule, since JAX cannot trace a Keras schedule"
-        raise TypeError(checks.must(OP, "learning_rate", wanted, type(learning_rate).__name__))
+        remedy = "Leave it out to convert the optimizer's own, or write it as a JAX function"
+        raise TypeError(refusal(OP, "learning_rate", wanted, type(learning_rate).__name__, remedy))
     if callable(learning_rate) and not inspect.signature(learning_rate).parameters:
         wanted = "be a number or an Optax schedule, which takes the step count"
-        raise TypeError(checks.must(OP, "learning_rate", wanted, "a function of no arguments"))
-    rate = reader.number(attribute) if learning_rate is None else learning_rate
+        remedy = "Write it as a JAX function of that count"
+        raise TypeError(refusal(OP, "learning_rate", wanted, "a function of no arguments", remedy))
+    rate = reader.rate() if learning_rate is None else learning_rate
 
     count, exact = reader.count()
     if step is None and callable(rate) and not exact:
         wanted = f"say where the schedule resumes, since this {reader.name} holds no step count"
-        raise ValueError(checks.must(OP, "step", wanted, None))
+        raise ValueError(refusal(OP, "step", wanted, None, _PASS_STEP))
     position = count if step is None else _position(reader.array(step))
     count = count if exact else max(count, position)
     if callable(rate) and position != count:
-        return reader.decayed(lambda n: rate(n + (position - count))), count
-    return reader.decayed(rate), count
+        return lambda n: rate(n + (position - count)), count
+    return rate, count
 
 
 def _position(step: np.ndarray) -> int:
     if step.shape or checks.kind(step.dtype) != "i" or not 0 <= step.item() < 2**31:
-        raise ValueError(checks.must(OP, "step", "be an integer in [0, 2**31)", step))
+        raise ValueError(refusal(OP, "step", "be an integer in [0, 2**31)", step, _PASS_STEP))
     return int(step)
 
 
-def _carry(reader: Reader, variables: Tree, state: Any, count: int) -> Any:
+def _carry(reader: Reader, plan: Plan, variables: Tree, state: Any, count: int) -> Any:
     """A fresh `state` with the optimizer's count and slots in it."""
     state = state._replace(count=jnp.asarray(min(count, 2**31 - 1), jnp.int32))
     if not reader.is_built():
@@ -139,4 +153,6 @@ def _carry(reader: Reader, variables: Tree, state: Any, count: int) -> Any:
         if getattr(state, ours) is not None:  # `vhat` and `mg` come with an option.
             slots = [jnp.array(reader.array(reader.slot(x, theirs))) for x in leaves]
             state = state._replace(**{ours: jax.tree.unflatten(structure, slots)})
-    return reader.recipe.adjust(state, reader.number)
+    for ours, theirs in reader.recipe.scalars.items():
+        state = state._replace(**{ours: jnp.full_like(getattr(state, ours), reader.number(theirs))})
+    return reader.recipe.adjust(state, **plan.arguments)

@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import optax
 
 from .._optimizers.adadelta import adadelta
@@ -14,10 +12,13 @@ from .._optimizers.adagrad_da import adagrad_da
 from .._optimizers.adam import adam, adamax
 from .._optimizers.ftrl import ftrl
 from .._optimizers.gradient_descent import gradient_descent
+from .._optimizers.keras_variants import add_epsilon, keras2_adam, keras_adagrad
+from .._optimizers.legacy_rmsprop import legacy_rmsprop
+from .._optimizers.lion import lion
 from .._optimizers.momentum import keras_momentum, momentum
+from .._optimizers.nadam import nadam, restore_product
 from .._optimizers.proximal import proximal_adagrad, proximal_gradient_descent
 from .._optimizers.rmsprop import rmsprop
-from .transforms import keras_adagrad, legacy_nadam, legacy_rmsprop
 
 
 class Recipe(NamedTuple):
@@ -25,29 +26,46 @@ class Recipe(NamedTuple):
 
     Attributes:
         factory: Makes the transform from the learning rate and `arguments`.
-        arguments: The attribute of the optimizer that holds each argument.
+        arguments: The setting for each argument: a key of Keras's config, or a v1 attribute.
         slots: The optimizer's slot for each field of the state.
-        adjust: Finishes the carried state, given a function that reads a number by attribute.
+        scalars: The optimizer's attribute for each field that all variables share.
+        adjust: Finishes the carried state, given the factory's arguments.
     """
 
     factory: Callable[..., optax.GradientTransformation]
     arguments: Mapping[str, str] = {}
     slots: Mapping[str, str] = {}
-    adjust: Callable[[Any, Callable[[str], Any]], Any] = lambda state, read: state
+    scalars: Mapping[str, str] = {}
+    adjust: Callable[..., Any] = lambda state, **arguments: state
 
 
-def _add_epsilon(state: Any, read: Callable[[str], Any]) -> Any:
-    epsilon = read("epsilon")
-    return state._replace(accum=jax.tree.map(lambda accum: accum + epsilon, state.accum))
+class Family(NamedTuple):
+    """One generation of optimizers.
 
+    Attributes:
+        title: Its name in messages.
+        recipes: A row for each class, and a second one where momentum changes the transform.
+        options: The settings that all of its classes have. Each is off by default.
+    """
 
-def _carry_m_cache(state: Any, read: Callable[[str], Any]) -> Any:
-    return state._replace(m_cache=jnp.full_like(state.m_cache, read("_m_cache")))
+    title: str
+    recipes: Mapping[str, Recipe]
+    options: tuple[str, ...] = ()
+
+    @property
+    def classes(self) -> list[str]:
+        """The names of the classes that convert."""
+        return [name for name in self.recipes if " " not in name]
+
+    def recipe(self, name: str, has_momentum: Callable[[], Any]) -> Recipe:
+        """The row for a class. Only a class with two rows is asked about its momentum."""
+        variant = f"{name} with momentum"
+        return self.recipes[variant if variant in self.recipes and has_momentum() else name]
 
 
 _V1_PENALTIES = dict(l1="_l1_regularization_strength", l2="_l2_regularization_strength")
 
-V1 = {
+_V1 = {
     "GradientDescentOptimizer": Recipe(gradient_descent),
     "ProximalGradientDescentOptimizer": Recipe(proximal_gradient_descent, _V1_PENALTIES),
     "MomentumOptimizer": Recipe(
@@ -103,34 +121,32 @@ V1 = {
     ),
 }
 
-# Both generations of Keras use these names.
+# Every generation of Keras uses these names.
 _MOMENTUM = dict(momentum="momentum", nesterov="nesterov")
+_ADAGRAD = dict(initial_accumulator_value="initial_accumulator_value", eps="epsilon")
 _ADADELTA = dict(rho="rho", eps="epsilon")
 _BETAS = dict(b1="beta_1", b2="beta_2", eps="epsilon")
+_ADAM = dict(_BETAS, amsgrad="amsgrad")
+_LION = dict(b1="beta_1", b2="beta_2")
 _RMSPROP = dict(decay="rho", eps="epsilon", centered="centered")
 _FTRL = dict(
     lr_power="learning_rate_power",
+    initial_accumulator_value="initial_accumulator_value",
     l1="l1_regularization_strength",
     l2="l2_regularization_strength",
+    l2_shrinkage="l2_shrinkage_regularization_strength",
     beta="beta",
 )
 
-LEGACY = {
+_LEGACY = {
     "SGD": Recipe(gradient_descent),
     "SGD with momentum": Recipe(keras_momentum, _MOMENTUM, dict(accum="momentum")),
-    "Adagrad": Recipe(
-        adagrad,
-        dict(initial_accumulator_value="_initial_accumulator_value", eps="epsilon"),
-        dict(accum="accumulator"),
-    ),
+    "Adagrad": Recipe(adagrad, _ADAGRAD, dict(accum="accumulator")),
     "Adadelta": Recipe(adadelta, _ADADELTA, dict(accum="accum_grad", accum_update="accum_var")),
-    "Adam": Recipe(adam, dict(_BETAS, amsgrad="amsgrad"), dict(m="m", v="v", vhat="vhat")),
+    "Adam": Recipe(adam, _ADAM, dict(m="m", v="v", vhat="vhat")),
     "Adamax": Recipe(adamax, _BETAS, dict(m="m", v="v")),
     "Nadam": Recipe(
-        legacy_nadam,
-        dict(_BETAS, schedule_decay="_initial_decay"),
-        dict(m="m", v="v"),
-        _carry_m_cache,
+        nadam, dict(_BETAS, schedule_decay="decay"), dict(m="m", v="v"), dict(m_cache="_m_cache")
     ),
     "RMSprop": Recipe(legacy_rmsprop, _RMSPROP, dict(ms="rms", mg="mg")),
     "RMSprop with momentum": Recipe(
@@ -138,39 +154,26 @@ LEGACY = {
         dict(_RMSPROP, momentum="momentum"),
         dict(ms="rms", mom="momentum", mg="mg"),
     ),
-    "Ftrl": Recipe(
-        ftrl,
-        dict(
-            _FTRL,
-            initial_accumulator_value="_initial_accumulator_value",
-            l2_shrinkage="_l2_shrinkage_regularization_strength",
-        ),
-        dict(accum="accumulator", linear="linear"),
-    ),
+    "Ftrl": Recipe(ftrl, _FTRL, dict(accum="accumulator", linear="linear")),
 }
 
-# A Keras 3 slot is an attribute that lists one variable for each of the model's. AdamW is a
-# subclass of Adam that only switches weight decay on.
-KERAS = {
+# From here on, a slot is an attribute that lists one variable for each of the model's.
+_MOMENTS = dict(m="_momentums", v="_velocities")
+_ADAM_SLOTS = dict(_MOMENTS, vhat="_velocity_hats")
+
+_KERAS_3 = {
     "SGD": Recipe(gradient_descent),
     "SGD with momentum": Recipe(keras_momentum, _MOMENTUM, dict(accum="momentums")),
-    "Adagrad": Recipe(
-        keras_adagrad,
-        dict(initial_accumulator_value="initial_accumulator_value", eps="epsilon"),
-        dict(accum="_accumulators"),
-        _add_epsilon,
-    ),
+    "Adagrad": Recipe(keras_adagrad, _ADAGRAD, dict(accum="_accumulators"), adjust=add_epsilon),
     "Adadelta": Recipe(
         adadelta,
         _ADADELTA,
         dict(accum="_accumulated_grads", accum_update="_accumulated_delta_vars"),
     ),
-    "Adam": Recipe(
-        adam,
-        dict(_BETAS, amsgrad="amsgrad"),
-        dict(m="_momentums", v="_velocities", vhat="_velocity_hats"),
-    ),
+    "Adam": Recipe(adam, _ADAM, _ADAM_SLOTS),
+    "AdamW": Recipe(adam, _ADAM, _ADAM_SLOTS),  # `weight_decay` is an option of every class.
     "Adamax": Recipe(adamax, _BETAS, dict(m="_m", v="_u")),
+    "Nadam": Recipe(nadam, _BETAS, _MOMENTS, dict(m_cache="_u_product"), restore_product),
     "RMSprop": Recipe(
         partial(rmsprop, initial_scale=0.0),
         _RMSPROP,
@@ -181,13 +184,20 @@ KERAS = {
         dict(_RMSPROP, momentum="momentum"),
         dict(ms="_velocities", mom="_momentums", mg="_average_gradients"),
     ),
-    "Ftrl": Recipe(
-        ftrl,
-        dict(
-            _FTRL,
-            initial_accumulator_value="initial_accumulator_value",
-            l2_shrinkage="l2_shrinkage_regularization_strength",
-        ),
-        dict(accum="_accumulators", linear="_linears"),
-    ),
+    "Ftrl": Recipe(ftrl, _FTRL, dict(accum="_accumulators", linear="_linears")),
+    "Lion": Recipe(lion, _LION, dict(m="_momentums")),
 }
+
+_KERAS_2 = _KERAS_3 | {
+    "Adam": Recipe(keras2_adam, dict(_ADAM, adaptive_eps="adaptive_epsilon"), _ADAM_SLOTS),
+    "Lion": Recipe(lion, _LION, dict(m="momentums")),
+}
+
+_CLIPS = "clipnorm", "global_clipnorm", "clipvalue"
+
+V1 = Family("`tf.compat.v1.train`", _V1)
+LEGACY = Family("`tf_keras.optimizers.legacy`", _LEGACY, (*_CLIPS, "decay"))
+KERAS_2 = Family("Keras 2", _KERAS_2, (*_CLIPS, "weight_decay", "use_ema"))
+KERAS_3 = Family(
+    "Keras 3", _KERAS_3, (*KERAS_2.options, "gradient_accumulation_steps", "loss_scale_factor")
+)

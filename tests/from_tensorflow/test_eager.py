@@ -24,7 +24,6 @@ from runs import (
     keras,
     legacy,
     tf,
-    tf_keras,
     train_jax,
     v1,
 )
@@ -52,7 +51,7 @@ def test_a_restored_checkpoint_continues(case, tmp_path):
     assert_continues(run, (tx, params, state), 7)
 
 
-@pytest.mark.parametrize("case", [*FORMULAS, "keras AdamW excluding"])
+@pytest.mark.parametrize("case", [*FORMULAS, "keras AdamW excluding", "keras2 AdamW excluding"])
 def test_an_optimizer_that_took_no_step_gives_a_fresh_state(case):
     run = Run(CASES[case])
     tx, params, state = run.convert()
@@ -159,19 +158,29 @@ def test_weight_decay_keeps_exact_zeros_and_skips_a_missing_gradient():
         tx.update(grads, state)
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: k3.AdamW(k3.schedules.ExponentialDecay(0.1, 10, 0.5), 0.3),
-        lambda: k3.SGD(k3.schedules.ExponentialDecay(0.1, 10, 0.5), 0.8),
-        lambda: legacy.SGD(tf_keras.optimizers.schedules.ExponentialDecay(0.1, 10, 0.5), decay=0.1),
-    ],
-)
-def test_a_keras_schedule_resumes(make):
-    run = Run(make).train(0, 7)
-    with pytest.raises(ValueError, match=r"`learning_rate` must .* is a ExponentialDecay"):
-        run.convert()
-    assert_continues(run, run.convert(learning_rate=SCHEDULE), 7)
+def test_weight_decay_works_inside_partition():
+    run = Run(CASES["keras AdamW excluding"]).train(0, 7)
+    variables = dict(run.variables, extra=optax.MaskedNode())
+    adamw, params, carried = ja.from_tensorflow(run.optimizer, variables)
+    params["extra"] = jnp.ones(2)
+    labels = {"bias": "adamw", "table": "adamw", "extra": "sgd"}
+    tx = optax.partition({"adamw": adamw, "sgd": optax.sgd(0.5)}, labels)
+    state = tx.init(params)
+    state.inner_states["adamw"] = optax.MaskedState(carried)
+    grads = dict(gradient(run.weights(), 7), extra=jnp.ones(2))
+    params, _ = ja.apply_gradients(tx, grads, state, params)
+    assert gap(params, dict(run.train(7, 1).weights(), extra=0.5)) < 1e-6
+
+
+@pytest.mark.parametrize(("label", "moves"), [("table", -0.015), ("bias", 0)])
+def test_partition_may_hide_converted_variables_but_not_rename_them(label, moves):
+    adamw, params, _ = Run(CASES["keras AdamW excluding"]).convert()
+    labels = {name: name == label for name in params}
+    tx = optax.partition({True: adamw, False: optax.set_to_zero()}, labels)
+    updates, _ = tx.update(jax.tree.map(jnp.zeros_like, params), tx.init(params), params)
+    np.testing.assert_allclose(updates[label], moves * params[label], atol=1e-6)
+    with pytest.raises(ValueError, match=r"`params\[0\]\['bias'\]` must be a converted variable"):
+        adamw.update([params], adamw.init([params]), [params])
 
 
 @pytest.mark.parametrize(

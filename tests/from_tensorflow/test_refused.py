@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from runs import CASES, Run, assert_continues, k3, legacy, tf, tf_keras, v1
+from runs import CASES, Run, assert_continues, k2, k3, legacy, tf, v1
 
 import jaxapply as ja
 
@@ -40,6 +40,11 @@ class Warming(k3.Adam):
     beta_1 = property(lambda self: 0.5 + 0.001 * float(self.iterations), lambda self, value: None)
 
 
+class Unscaled(k3.LossScaleOptimizer):
+    def check_finite(self, grads):
+        return True
+
+
 def patched():
     optimizer = legacy.SGD()
     optimizer._decayed_lr = lambda dtype: 0.5
@@ -54,12 +59,12 @@ def test_a_subclass_that_keeps_the_step_is_converted():
 @pytest.mark.parametrize(
     ("make", "error", "words"),
     [
-        (k3.Lion, TypeError, "got keras.*Lion"),
-        (k3.Nadam, TypeError, "got keras.*Nadam"),
-        (tf_keras.optimizers.Adam, TypeError, "got tf_keras.*Adam"),
+        (k3.Lamb, TypeError, "got keras.*Lamb"),
+        (k2.Adafactor, TypeError, "got tf_keras.*Adafactor"),
         (lambda: "adam", TypeError, "got builtins.str"),
-        (lambda: k3.LossScaleOptimizer(k3.SGD()), TypeError, "LossScaleOptimizer"),
-        (lambda: tf_keras.mixed_precision.LossScaleOptimizer(legacy.SGD()), TypeError, "LossScale"),
+        (lambda: k3.LossScaleOptimizer(k3.Lamb()), TypeError, "got keras.*Lamb"),
+        (lambda: Unscaled(k3.SGD()), TypeError, "Unscaled, which overrides `check_finite`"),
+        (partial(k2.Adam, use_ema=True), ValueError, "use_ema"),
         (Halved, TypeError, "step of Adam, got Halved, which overrides `update_step`"),
         (Mixed, TypeError, "Mixed, which overrides `apply_gradients`"),
         (Warming, TypeError, "Warming, which overrides `beta_1`"),
@@ -74,11 +79,14 @@ def test_a_subclass_that_keeps_the_step_is_converted():
     ],
 )
 def test_what_cannot_be_reproduced_is_refused_by_name(make, error, words):
-    with pytest.raises(error, match=f"^from_tensorflow: .*{words}"):
+    with pytest.raises(error, match=f"^from_tensorflow: .*{words}") as caught:
         Run(make).convert()
+    assert caught.match(r"\. [A-Z]\w+\b.+\.$")  # It ends with a sentence of advice.
 
 
-@pytest.mark.parametrize("case", ["v1 Adam", "legacy Adam", "keras Adam", "keras SGD"])
+@pytest.mark.parametrize(
+    "case", ["v1 Adam", "legacy Adam", "keras2 Adam", "keras Adam", "keras SGD"]
+)
 def test_a_variable_that_is_not_held_is_refused(case):
     run = Run(CASES[case]).train(0, 1)
     stranger = Run(CASES[case]).variables["bias"]

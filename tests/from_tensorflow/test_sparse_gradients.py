@@ -22,8 +22,10 @@ def sparse_way(case, repeats):
     """What the manual promises: "rows", "dense" or "neither"."""
     if "clip" in case and repeats:
         return "neither"
+    if case.startswith("keras2"):
+        return "dense"
     if case.startswith("keras"):
-        return "neither" if repeats and case.split()[1] != "SGD" else "dense"
+        return "neither" if repeats and case.split()[1] not in ("SGD", "Lion") else "dense"
     if case == "legacy RMSprop" or case.split()[1] == "Adam":
         return "dense"
     return "neither" if case == "legacy Nadam" else "rows"
@@ -35,6 +37,7 @@ SPARSE = FORMULAS | {
     "legacy Adagrad global_clipnorm": partial(legacy.Adagrad, 0.05, global_clipnorm=0.6),
     "keras SGD clipnorm": CASES["keras clipnorm"],
     "keras SGD clipvalue": CASES["keras clipvalue"],
+    "keras2 SGD clipnorm": CASES["keras2 clipnorm clipvalue"],
     "keras AdamW": CASES["keras AdamW"],
 }
 

@@ -14,7 +14,8 @@ tf = pytest.importorskip("tensorflow")
 keras = pytest.importorskip("keras")
 tf_keras = pytest.importorskip("tf_keras")
 
-v1, legacy, k3 = tf.compat.v1.train, tf_keras.optimizers.legacy, keras.optimizers
+v1, legacy = tf.compat.v1.train, tf_keras.optimizers.legacy
+k2, k3 = tf_keras.optimizers, keras.optimizers
 SHAPES = {"bias": (3,), "table": (6, 2)}
 START = {name: np.random.default_rng(0).normal(size=shape) for name, shape in SHAPES.items()}
 TARGETS = {name: np.random.default_rng(1).normal(size=(97, *s)) for name, s in SHAPES.items()}
@@ -42,7 +43,7 @@ FTRL = dict(
 )
 BETAS = dict(beta_1=0.8, beta_2=0.95, epsilon=0.01)
 RMS = dict(rho=0.8, epsilon=0.01)
-BOTH_KERAS = {
+EVERY_KERAS = {
     "SGD": {},
     "SGD momentum": dict(momentum=0.8),
     "SGD nesterov": dict(momentum=0.8, nesterov=True),
@@ -56,6 +57,12 @@ BOTH_KERAS = {
     "RMSprop momentum": dict(RMS, momentum=0.5),
     "RMSprop centered momentum": dict(RMS, momentum=0.5, centered=True),
     "Ftrl": FTRL,
+}
+NEWER_KERAS = EVERY_KERAS | {"Nadam": BETAS, "Lion": dict(beta_1=0.7, beta_2=0.9)}
+FAMILIES = {
+    "legacy": (legacy, EVERY_KERAS),
+    "keras2": (k2, NEWER_KERAS),
+    "keras": (k3, NEWER_KERAS),
 }
 PLAIN = {
     "v1 GradientDescent": partial(v1.GradientDescentOptimizer, 0.05),
@@ -73,8 +80,8 @@ PLAIN = {
     "legacy Nadam": partial(legacy.Nadam, 0.05, schedule_decay=0.5, **BETAS),
     **{
         f"{family} {name}": partial(getattr(module, name.split()[0]), 0.05, **options)
-        for family, module in {"legacy": legacy, "keras": k3}.items()
-        for name, options in BOTH_KERAS.items()
+        for family, (module, classes) in FAMILIES.items()
+        for name, options in classes.items()
     },
 }
 FORMULAS = {x: make for x, make in PLAIN.items() if not re.search("nesterov|amsgrad|centered", x)}
@@ -93,6 +100,11 @@ CASES = PLAIN | {
     "keras AdamW excluding": partial(without_decay_on_bias, k3.AdamW),
     "keras Ftrl weight_decay": partial(k3.Ftrl, 0.05, weight_decay=0.3, **FTRL),
     "keras Adagrad from zero": partial(k3.Adagrad, 0.05, 0.0, 0.05),
+    "keras2 Adam adaptive_epsilon": partial(k2.Adam, 0.05, adaptive_epsilon=True, **BETAS),
+    "keras2 AdamW": partial(k2.AdamW, 0.05, 0.3, amsgrad=True, global_clipnorm=0.9),
+    "keras2 AdamW excluding": partial(without_decay_on_bias, k2.AdamW),
+    "keras2 Lion weight_decay": partial(k2.Lion, 0.05, weight_decay=0.3),
+    "keras2 clipnorm clipvalue": partial(k2.SGD, 0.05, clipnorm=0.6, clipvalue=0.1),
 }
 SCHEDULE = optax.exponential_decay(0.1, 10, 0.5)
 
@@ -133,7 +145,7 @@ class Run:
         return tf.train.Checkpoint(optimizer=self.optimizer, **self.variables, **extra)
 
     def restore(self, path):
-        if isinstance(self.optimizer, k3.Optimizer):
+        if isinstance(self.optimizer, (k2.Optimizer, k3.Optimizer)):
             self.optimizer.build(list(self.variables.values()))
         self.checkpoint().read(path).expect_partial()
         return self

@@ -1,0 +1,194 @@
+"""Builds a transform from a serialized Keras optimizer, without Keras."""
+
+import inspect
+import reprlib
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import optax
+
+from .._core import checks
+from .._core.types import ScalarOrSchedule
+from . import table
+from .plan import Plan
+from .refusal import BY_HAND, refusal
+from .schedules import SCHEDULES
+
+OP = "from_keras_config"
+
+_BETAS = dict(learning_rate=0.001, beta_1=0.9, beta_2=0.999, epsilon=1e-7)
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "SGD": dict(learning_rate=0.01, momentum=0.0, nesterov=False),
+    "Adagrad": dict(learning_rate=0.001, initial_accumulator_value=0.1, epsilon=1e-7),
+    "Adadelta": dict(learning_rate=0.001, rho=0.95, epsilon=1e-7),
+    "Adam": dict(_BETAS, amsgrad=False),
+    "AdamW": dict(_BETAS, amsgrad=False, weight_decay=0.004),
+    "Adamax": _BETAS,
+    "Nadam": _BETAS,
+    "RMSprop": dict(learning_rate=0.001, rho=0.9, momentum=0.0, epsilon=1e-7, centered=False),
+    "Ftrl": dict(
+        learning_rate=0.001,
+        learning_rate_power=-0.5,
+        initial_accumulator_value=0.1,
+        l1_regularization_strength=0.0,
+        l2_regularization_strength=0.0,
+        l2_shrinkage_regularization_strength=0.0,
+        beta=0.0,
+    ),
+    "Lion": dict(learning_rate=0.001, beta_1=0.9, beta_2=0.99),
+}
+_OTHER_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
+    (table.LEGACY.title, "Nadam"): dict(decay=0.004),
+    (table.KERAS_2.title, "Adam"): dict(adaptive_epsilon=False),
+    (table.KERAS_2.title, "Lion"): dict(learning_rate=0.0001),
+}
+# Keys that have no effect on the step.
+_INERT = "name", "jit_compile", "is_legacy_optimizer", "ema_momentum", "ema_overwrite_frequency"
+_SCALING = "name", "dynamic", "initial_scale", "dynamic_growth_steps"
+_ENVELOPE = "module", "registered_name", "shared_object_id", "__passive_serialization__"
+
+_SCALERS = "LossScaleOptimizer", "LossScaleOptimizerV3"
+_REQUIRED = inspect.Parameter.empty
+
+
+def from_keras_config(config: Mapping[str, Any]) -> optax.GradientTransformation:
+    """The Optax transform that takes the same steps as a Keras optimizer.
+
+    It needs neither TensorFlow nor Keras. To continue a run with its slots, use `from_tensorflow`.
+
+    Args:
+        config: The dict that `keras.optimizers.serialize` writes, in Keras 2 or 3. Missing keys
+            take Keras's defaults. The learning rate is a number, one of Keras's built-in schedules
+            in serialized form, or an Optax schedule.
+
+    Raises:
+        TypeError: `config` is not such a dict, or a setting is not a number.
+        ValueError: A class or a key is unknown, or an option cannot be reproduced.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> tx = from_keras_config({"class_name": "SGD", "config": {"learning_rate": 0.5}})
+        >>> updates, opt_state = tx.update(jnp.array([1.0, 2.0]), tx.init(jnp.zeros(2)))
+        >>> print(updates)
+        [-0.5 -1. ]
+    """
+    where = "config"
+    name, given = _open(where, config, [*_DEFAULTS, *_SCALERS], BY_HAND)
+    if name in _SCALERS:
+        scaler = _complete(where, name, given, {"inner_optimizer": _REQUIRED}, _SCALING)
+        where, config = scaler.popitem()
+        name, given = _open(where, config, _DEFAULTS, BY_HAND)
+
+    family = _family(name, config.get("module") or "", given)
+    if family is table.LEGACY and "lr" in given:  # The key in files from before TensorFlow 2.
+        given["learning_rate"] = given.pop("lr")
+    defaults = dict.fromkeys(family.options) | _DEFAULTS[name]
+    defaults |= _OTHER_DEFAULTS.get((family.title, name), {})
+    settings = _complete(where, name, given, defaults, _INERT)
+    rate = _rate(settings.pop("learning_rate"))
+    settings = {key: _number(key, x, defaults[key] is None) for key, x in settings.items()}
+
+    plan = Plan(OP, family, family.recipe(name, lambda: settings["momentum"]), settings)
+    clips, tx = plan.clipping(), plan.optimizer(rate)
+    return optax.chain(*clips, tx) if clips else tx
+
+
+def _open(
+    where: str, entry: Any, classes: Collection[str], remedy: str
+) -> tuple[str, dict[str, Any]]:
+    """The class, which must be Keras's own and one of `classes`, and the settings of an entry."""
+    given = entry.get("config", {}) if isinstance(entry, Mapping) else None
+    if not isinstance(given, Mapping) or not isinstance(entry.get("class_name"), str):
+        wanted = 'be a dict like {"class_name": ..., "config": {...}}'
+        remedy = "Pass what Keras's `serialize` returns, through `json.loads` if it is text"
+        raise TypeError(refusal(OP, where, wanted, reprlib.repr(entry), remedy))
+    if stray := [key for key in entry if key not in ("class_name", "config", *_ENVELOPE)]:
+        wanted = 'keep its settings under "config"'
+        raise ValueError(refusal(OP, where, wanted, f"the key {stray[0]!r}", "Move it there"))
+
+    name, module = entry["class_name"], entry.get("module")
+    if "is_legacy_optimizer" in given and "module" not in entry:  # Keras 2's `.h5` files.
+        name = name.removeprefix("Custom>")
+    known = {x.lower(): x for x in classes}
+    custom = not str(module).startswith(("keras.", "tf_keras.")) and (
+        module or entry.get("registered_name")
+    )
+    if name.lower() not in known or custom:
+        wanted = f"name one of Keras's own {', '.join(classes)}"
+        received = f"the custom class {name}" if custom else name
+        raise ValueError(refusal(OP, where, wanted, received, remedy))
+    return known[name.lower()], dict(given)
+
+
+def _family(name: str, module: str, given: Mapping[str, Any]) -> table.Family:
+    """The generation of Keras that wrote a config. Without a sign of another, it is Keras 3."""
+    if given.get("is_legacy_optimizer") is False or "jit_compile" in given:
+        return table.KERAS_2
+    legacy = "legacy" in module or (not module and "decay" in given)
+    return table.LEGACY if legacy and name in table.LEGACY.recipes else table.KERAS_3
+
+
+def _complete(
+    where: str,
+    name: str,
+    given: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    inert: Collection[str],
+) -> dict[str, Any]:
+    """A value for each key of `defaults`. Of other keys, only `inert` ones may be given."""
+    if unknown := [key for key in given if key not in defaults and key not in inert]:
+        wanted = f"have only keys that {name} takes ({', '.join(defaults)})"
+        received = ", ".join(map(repr, unknown))
+        raise ValueError(refusal(OP, where, wanted, received, "Correct or remove what is unknown"))
+    settings = {key: given.get(key, default) for key, default in defaults.items()}
+    if missing := [key for key, x in settings.items() if x is _REQUIRED]:
+        wanted, remedy = f"give {name} its {', '.join(missing)}", "Keras has no default, so add it"
+        raise ValueError(refusal(OP, where, wanted, f"the keys {list(given)}", remedy))
+    return settings
+
+
+def _unwrap(value: Any) -> Any:
+    """The content of a serialized array or tuple."""
+    wrappers = "__numpy__", "__tensor__", "__tuple__"
+    if isinstance(value, Mapping) and value.get("class_name") in wrappers:
+        return value["items"] if "items" in value else value["config"]["value"]
+    return value
+
+
+def _number(key: str, value: Any, optional: bool = False) -> Any:
+    value = _unwrap(value)
+    if isinstance(value, (bool, np.bool_)) or (optional and value is None):
+        return value
+    return checks.scalar(OP, key, value)
+
+
+def _rate(rate: Any) -> ScalarOrSchedule:
+    remedy = "Put an Optax schedule under that key"
+    if callable(rate) and not hasattr(rate, "get_config"):
+        return rate
+    if not callable(rate) and not isinstance(_unwrap(rate), Mapping):
+        return _number("learning_rate", rate)
+
+    name, given = _open("learning_rate", rate, SCHEDULES, remedy)
+    _, *keywords = inspect.signature(SCHEDULES[name]).parameters.values()
+    defaults = {keyword.name: keyword.default for keyword in keywords}
+    settings = _complete("learning_rate", name, given, defaults, ("name",))
+    if name == "PiecewiseConstantDecay":
+        return partial(SCHEDULES[name], **_pieces(**settings))
+    settings = {key: _number(key, x, defaults[key] is None) for key, x in settings.items()}
+    for key in {"decay_steps", "first_decay_steps"} & set(settings):
+        checks.scalar(OP, key, settings[key], checks.POSITIVE)
+    return partial(SCHEDULES[name], **settings)
+
+
+def _pieces(**lists: Any) -> dict[str, list[float]]:
+    pieces = {
+        key: [_number(key, x) for x in np.array(_unwrap(items), object, ndmin=1)]
+        for key, items in lists.items()
+    }
+    if len(pieces["values"]) != len(pieces["boundaries"]) + 1:
+        wanted, remedy = "be one longer than `boundaries`", "Give a rate for each interval"
+        raise ValueError(refusal(OP, "values", wanted, pieces, remedy))
+    return pieces

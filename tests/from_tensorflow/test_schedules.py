@@ -1,0 +1,104 @@
+"""Keras's schedules come along, and resume at the optimizer's step."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from runs import SCHEDULE, Run, assert_continues, k2, k3, legacy, tf
+
+from jaxapply._from_tensorflow import from_keras_config
+
+pytestmark = pytest.mark.tensorflow
+
+# 41 times the float32 nearest to 1 / 41 is less than 1, so a careless staircase steps late.
+SCHEDULES = [
+    ("ExponentialDecay", 0.1, 41, 0.5),
+    ("ExponentialDecay", 0.1, 41, 0.5, True),
+    ("InverseTimeDecay", 0.1, 41, 0.5),
+    ("InverseTimeDecay", 0.1, 41, 0.5, True),
+    ("PiecewiseConstantDecay", [10, 20], [0.1, 0.01, 0.001]),
+    ("PiecewiseConstantDecay", np.array([10.5]), (np.float32(0.1), tf.constant(0.2))),
+    ("PolynomialDecay", 0.1, 41),
+    ("PolynomialDecay", 0.1, 47, 0.01, 0.5),
+    ("PolynomialDecay", 0.1, 41, 0.01, 0.5, True),
+    ("CosineDecay", 0.1, 41),
+    ("CosineDecay", 0.1, 41, 0.2, "cosine", None, 9),
+    ("CosineDecay", 0.01, 41, 0.2, "cosine", 0.1, 20),
+    ("CosineDecay", 0.01, 41, 0.2, "cosine", 0.1),
+    ("CosineDecayRestarts", 0.1, 7),
+    ("CosineDecayRestarts", 0.1, 41, 1.0, 0.8, 0.1),
+    ("CosineDecayRestarts", 0.1, 1, 3.0, 0.8, 0.1),
+    ("CosineDecayRestarts", 0.1, 10, 1.2),
+]
+
+
+def rates(tx, steps):
+    """Of plain gradient descent, which moves by the rate when the gradient is -1."""
+    state = tx.init(jnp.zeros(()))
+    rate = jax.jit(jax.vmap(lambda n: tx.update(jnp.float32(-1), state._replace(count=n))[0]))
+    return rate(jnp.asarray(steps, jnp.int32))
+
+
+@pytest.mark.parametrize("module", [k2, k3], ids=["keras2", "keras"])
+@pytest.mark.parametrize("case", SCHEDULES, ids=lambda case: case[0])
+def test_every_step_has_the_rate_that_keras_gives(module, case):
+    schedule = getattr(module.schedules, case[0])(*case[1:])
+    steps = [*range(130), 100_000]
+    theirs = [float(schedule(tf.constant(step))) for step in steps]
+    run = Run(lambda: module.SGD(schedule))
+    for tx in run.convert()[0], from_keras_config(module.serialize(run.optimizer)):
+        with jax.numpy_dtype_promotion("strict"):
+            np.testing.assert_allclose(rates(tx, steps), theirs, rtol=1e-5, atol=1e-7)
+
+
+def test_rates_that_the_nearest_optax_schedules_miss():
+    cosine = k3.schedules.CosineDecay(0.0, 100, alpha=0.1, warmup_target=0.1, warmup_steps=20)
+    pieces = k3.schedules.PiecewiseConstantDecay([10, 20], [0.1, 0.01, 0.001])
+    for schedule, step, rate in (cosine, 93, 0.0252), (pieces, 10, 0.1):
+        tx = Run(partial(k3.SGD, schedule)).convert()[0]
+        np.testing.assert_allclose(rates(tx, [step]), rate, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: k3.AdamW(k3.schedules.ExponentialDecay(0.1, 10, 0.5), 0.3),
+        lambda: k2.AdamW(k2.schedules.ExponentialDecay(tf.Variable(0.1), 10, 0.5), 0.3),
+        lambda: k3.SGD(k3.schedules.ExponentialDecay(0.1, 10, 0.5), 0.8),
+        lambda: legacy.SGD(k2.schedules.ExponentialDecay(0.1, 10, 0.5), decay=0.1),
+    ],
+)
+def test_a_keras_schedule_resumes(make):
+    for options in {}, {"learning_rate": SCHEDULE}:
+        run = Run(make).train(0, 7)
+        assert_continues(run, run.convert(**options), 7)
+
+
+def test_learning_rate_overrides_a_schedule_and_step_moves_it():
+    run = Run(lambda: k3.SGD(k3.schedules.ExponentialDecay(1.0, 1, 0.5))).train(0, 1)
+    np.testing.assert_allclose(rates(run.convert(learning_rate=0.3)[0], [1]), 0.3)
+    np.testing.assert_allclose(rates(run.convert(step=3)[0], [1]), 0.125)
+
+
+class Halved(k3.schedules.ExponentialDecay):
+    def __call__(self, step):
+        return super().__call__(step) / 2
+
+
+class Preset(k3.schedules.ExponentialDecay):
+    def __init__(self):
+        super().__init__(0.1, 10, 0.5)
+
+    def get_config(self):
+        return {}
+
+
+def test_a_custom_schedule_needs_learning_rate_unless_it_only_presets_a_builtin():
+    run = Run(lambda: k3.Adam(Halved(0.2, 10, 0.5))).train(0, 3)
+    with pytest.raises(ValueError, match=r"`learning_rate` must .* is a Halved"):
+        run.convert()
+    assert_continues(run, run.convert(learning_rate=SCHEDULE), 3, 5)
+    run = Run(lambda: k3.Adam(Preset())).train(0, 3)
+    assert_continues(run, run.convert(), 3, 5)
