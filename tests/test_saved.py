@@ -42,6 +42,44 @@ def test_state_format(optimizer):
     assert f"cjaxapply\n{name}\n".encode() in pickle.dumps(saved, 0)
 
 
+def test_format_of_rowwise_adagrad():
+    state = ja.rowwise_adagrad(0.1).init({"w": jnp.ones((3, 2), jnp.bfloat16)})
+    saved = ja.AdagradState(count=jnp.int32(0), accum={"w": jnp.zeros(3)})
+    chex.assert_trees_all_equal(state, saved, strict=True)
+
+
+def test_format_of_catch_up():
+    """A clock holds the steps, the log of the weight kept, their errors, the tail and epsilon."""
+    tx, params = ja.catch_up(ja.momentum(0.25, 0.5), weight_decay=1.0), {"w": jnp.ones((1, 2))}
+    clocks = jnp.float32([[1, np.log(0.75), 0, 0, 0.5, 0]])
+    saved = ja.CatchUpState(
+        inner=ja.MomentumState(jnp.int32(1), params),
+        stamps={"w": clocks},
+        clocks=clocks,
+        decays={"pushes": {"accum": jnp.float32(0.5)}, "divides": {}, "fades": {}},
+    )
+    _, state = tx.update(params, tx.init(params), params)
+    assert saved._fields == ("inner", "stamps", "clocks", "decays")
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, saved)
+    chex.assert_trees_all_close(state, saved, atol=1e-6)
+    assert b"cjaxapply\nCatchUpState\n" in pickle.dumps(saved, 0)
+
+
+@pytest.mark.parametrize(
+    "tx, roles",
+    [
+        (ja.adam(), {"pushes": ["m"], "divides": ["v"], "fades": []}),
+        (ja.adam(amsgrad=True), {"pushes": ["m"], "divides": ["vhat"], "fades": ["v"]}),
+        (ja.rmsprop(0.1, centered=True), {"pushes": ["mom"], "divides": [], "fades": ["mg", "ms"]}),
+        (ja.add_sign(), {"pushes": [], "divides": [], "fades": ["m"]}),
+        (ja.adagrad(0.1), {"pushes": [], "divides": [], "fades": []}),
+    ],
+)
+def test_format_of_decays(tx, roles):
+    decays = ja.catch_up(tx).init(jnp.ones(2)).decays
+    assert {role: sorted(slots) for role, slots in decays.items()} == roles
+
+
 @pytest.mark.parametrize(
     "name, fields",
     [("LegacyRMSpropState", "count ms mg"), ("LegacyNadamState", "count m v m_cache")],

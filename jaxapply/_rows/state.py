@@ -29,7 +29,7 @@ _ROW_BY_ROW = (
 )
 
 
-def resized(x: Any, height: int) -> jax.ShapeDtypeStruct:
+def _resized(x: Any, height: int) -> jax.ShapeDtypeStruct:
     """A stand-in for `x` with another height."""
     return jax.ShapeDtypeStruct((height, *np.shape(x)[1:]), jnp.result_type(x))
 
@@ -53,7 +53,7 @@ def owners(
     """
     tallest = max((n for x in jax.tree.leaves((tables, state)) for n in np.shape(x)), default=0)
     keys = {tallest + 1 + key: key for key in tables}
-    probes = {key: resized(tables[key], height) for height, key in keys.items()}
+    probes = {key: _resized(tables[key], height) for height, key in keys.items()}
     probed = jax.eval_shape(init, probes)
     structure: Any = jax.tree.structure(state)
     if jax.tree.structure(probed) != structure:

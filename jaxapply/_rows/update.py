@@ -16,7 +16,8 @@ from .._core.types import Tree
 from .._native import fuse
 from .._step import add_updates, check_key
 from .idle import lags
-from .probes import Inputs, Update, check_any_height, check_around_catch_up
+from .mixing import warn_if_rows_mix
+from .probes import check_any_height, check_around_catch_up
 from .select import CaughtUpHeights, Rows, unless_padding
 from .state import owners, sized_by_height
 
@@ -69,6 +70,9 @@ def update_rows(
     if catches_up and not isinstance(rows.heights, CaughtUpHeights):
         wanted = "come from `select_rows(params, ids, opt_state)` when `tx` uses `catch_up`"
         raise ValueError(checks.must(_OP, "rows", wanted, "stale rows, selected without the state"))
+    heights = {key: len(table) for key, table in tables.items()}
+    check_any_height(tx, grads, rows.params, heights, extra_args)
+    warn_if_rows_mix(tx, grads, rows.params, heights, extra_args)
     update = partial(tx.update, **extra_args)
 
     def step(both: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
@@ -91,7 +95,10 @@ def update_rows(
         small_grads = _map(_silence, grads, rows.origins, rows.params, small, params)
         inputs = small_grads, jax.tree.unflatten(structure, small_state), small
         updates, new_state = update(*inputs)
-        _check_step(update, inputs, new_state, owner, tables, catches_up)
+        _check_structure(opt_state, new_state)
+        if catches_up:
+            on_rows = [i for i, key in enumerate(owner) if key is not None]
+            check_around_catch_up(update, *inputs, on_rows + [len(owner) + key for key in tables])
 
         state = [
             new if key is None else _scatter(x, origins[key], new)
@@ -104,31 +111,14 @@ def update_rows(
     return fuse(step, (params, opt_state))
 
 
-def _check_step(
-    update: Update,
-    inputs: Inputs,
-    new_state: Any,
-    owner: list[int | None],
-    tables: Mapping[int, Array],
-    catches_up: bool,
-) -> None:
-    grads, state, params = inputs
-    if len(jax.tree.leaves(new_state)) != len(owner):
+def _check_structure(state: Any, new_state: Any) -> None:
+    if len(jax.tree.leaves(new_state)) != len(jax.tree.leaves(state)):
         wanted = (
             "keep the structure of its state (`optax.monitor` adds to it; measure the gradient "
             "in your own step instead)"
         )
         found = f"{jax.tree.structure(state)} and then {jax.tree.structure(new_state)}"
         raise ValueError(checks.must(_OP, "tx", wanted, found))
-    keys = _replace(params, {i: i for i in range(len(jax.tree.leaves(params)))})
-    of_grads = _map(lambda grad, key: None if grad is None else key, grads, keys)
-    of_grads, of_params = (
-        [k if k in tables else None for k in jax.tree.leaves(x)] for x in (of_grads, keys)
-    )
-    follows = [*of_grads, *owner, *of_params]
-    check_any_height(update, inputs, follows, {key: len(x) for key, x in tables.items()})
-    if catches_up:
-        check_around_catch_up(update, inputs, follows)
 
 
 def _origins(params: Tree, rows: Rows) -> dict[int, Array]:

@@ -177,6 +177,7 @@ def test_no_scratch_grows_with_the_table(name, dtype):
     "tx, reason",
     [
         (optax.MultiSteps(optax.adam(0.1), 2), "rows would be lost"),
+        (optax.MultiSteps(optax.sgd(0.1), 2), "Accumulating gradients"),
         (optax.chain(optax.apply_every(2), optax.sgd(0.1)), "rows would be lost"),
         (optax.adafactor(0.1), "mixes the rows"),
         (optax.sm3(0.1), "factored or matrix state"),
@@ -216,6 +217,68 @@ def test_table_of_another_height_is_refused(wrap, height):
     other = PARAMS | {"wide": np.zeros(height, np.float32)}
     with pytest.raises(ValueError, match=rf"`params\['wide'\]`.*50 rows, got {height} rows"):
         wrap(partial(ja.update_rows, tx))(rows.params, tx.init(other), other, rows)
+
+
+def test_two_selections_both_count():
+    tx, params = optax.sgd(1.0), jnp.zeros(9)
+    for rows in [ja.select_rows(params, ids) for ids in ([1, 2], [2, 3])]:
+        params, _ = ja.update_rows(tx, jnp.ones_like(rows.params), tx.init(params), params, rows)
+    np.testing.assert_array_equal(params[:5], [0, -1, -2, -1, 0])
+
+
+def tall(tree):
+    return jax.tree.map(lambda x: len(x) > 1000, tree)
+
+
+@each(
+    "make",
+    [
+        lambda labels: optax.partition({True: optax.adam(0.1), False: optax.sgd(0.1)}, labels),
+        lambda labels: optax.partition({True: optax.sgd(0.1), False: optax.sgd(1.0)}, labels),
+        lambda labels: optax.adamw(0.1, weight_decay=1.0, mask=labels),
+        lambda labels: optax.apply_if_finite(optax.masked(optax.scale(-0.5), labels), 1),
+    ],
+    ids=["with state", "without state", "mask", "in a cond"],
+)
+def test_labels_that_go_by_size_are_refused_and_their_tree_works(make):
+    params = {"table": jnp.ones(2000)}
+
+    def one_step(tx):
+        on_rows = partial(step, tx, lambda small, ids: total(small["table"], ids["table"]))
+        return jax.jit(on_rows)(params, tx.init(params), {"table": np.array([3])})[0]["table"]
+
+    with pytest.raises(ValueError, match=r"`tx` must treat a table alike.*`labels\(params\)`"):
+        one_step(make(tall))
+    dense, _ = optimizers.step(make(tall), params, make(tall).init(params), params)
+    np.testing.assert_allclose(one_step(make(tall(params)))[3], dense["table"][3], 1e-6)
+
+
+def test_monitor_is_refused_by_name():
+    tx = optax.chain(optax.monitor({"norm": optax.tree.norm}), optax.sgd(0.1))
+    with pytest.raises(ValueError, match=r"`tx` must keep the structure.*`optax\.monitor`"):
+        step(tx, total, jnp.ones(9), tx.init(jnp.ones(9)), [1])
+
+
+@each("tx", [optax.adam(0.1), ja.rowwise_adagrad(0.1)])
+def test_state_from_before_the_table_grew_is_refused(tx):
+    with pytest.raises(
+        ValueError, match=r"the table's 12 rows \(if the table grew.*got shape \(9,"
+    ):
+        step(tx, total, jnp.ones((12, 2)), tx.init(jnp.ones((9, 2))), [1])
+
+
+def test_named_features_share_a_table():
+    features = {"history": np.array([[1, 2]]), "candidate": {"first": np.array(2)}}
+    rows = ja.select_rows({"t": jnp.arange(9.0), "u": jnp.ones(2)}, {"t": features})
+    looked_up = jax.tree.map(lambda ids: rows.params["t"][ids], rows.ids["t"])
+    chex.assert_trees_all_equal(looked_up, features)
+    assert rows.ids["t"]["history"][0, 1] == rows.ids["t"]["candidate"]["first"]
+
+
+def test_symbolic_batch_size_is_refused():
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 2"), jnp.int32)
+    with pytest.raises(ValueError, match=r"select_rows: `ids` must have a fixed shape.*batch"):
+        jax.export.export(jax.jit(lambda ids: ja.select_rows(jnp.ones(9), ids).params))(ids)
 
 
 def test_small_state_or_parameters_are_refused():
