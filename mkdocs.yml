@@ -6,7 +6,11 @@ theme:
 nav:
   - index.md
   - optimizers.md
-  - rows.md
+  - Large tables:
+      - rows.md
+      - row-optimizers.md
+      - catch-up.md
+      - recipes.md
   - tensorflow.md
   - converting.md
   - Ref and threads: ref.md

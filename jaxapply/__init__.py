@@ -1,6 +1,6 @@
 """TensorFlow's training and variable-update ops for JAX: pure ops, Optax transforms and `Ref`."""
 
-from ._from_tensorflow import from_tensorflow
+from ._from_tensorflow import from_keras_config, from_tensorflow
 from ._optimizers.adadelta import AdadeltaState, adadelta, apply_adadelta, sparse_apply_adadelta
 from ._optimizers.adagrad import (
     AdagradState,
@@ -145,6 +145,7 @@ __all__ = [
     "catch_up",
     "cosine_sign_decay",
     "count_up_to",
+    "from_keras_config",
     "from_tensorflow",
     "ftrl",
     "gradient_descent",

@@ -115,6 +115,24 @@ def test_flax_nnx(run):
     check_embedding_model(example, start, end, table, example.loss)
 
 
+def test_flax_nnx_optimizer(run):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    example = run("flax_nnx_optimizer")
+    model = example.Classifier(nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.adamw(0.01, eps=1e-12, weight_decay=0.1), wrt=nnx.Param)
+
+    @nnx.jit
+    def dense_step(model, optimizer, *batch):
+        optimizer.update(model, nnx.grad(example.loss)(model, *batch))
+
+    for batch in example.batches(example.train_ids, example.train_labels):
+        dense_step(model, optimizer, *batch)
+
+    assert example.accuracy > 0.93
+    assert example.optimizer.step[...] == optimizer.step[...]
+    chex.assert_trees_all_close(nnx.state(example.model), nnx.state(model), atol=1e-3)
+
+
 def test_equinox_embedding(run):
     example = run("equinox_embedding")
     eqx = example.eqx
