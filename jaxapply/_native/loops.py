@@ -15,9 +15,11 @@ from .runtime import Loop, data, length, size
 
 _LANES = 16  # A whole number of registers on every processor.
 _GRAIN = 2**15  # The elements that repay waking a thread.
+_LONGEST = 2**19  # The elements in a chunk: a long run for memory, but a short wait for the last.
 _MISS = 16  # A row costs about as much as this many more elements, for its trip to memory.
 _AHEAD = 16  # Rows are requested this many ids before they are needed.
 _LEAD = 2048  # Arrays are requested this many bytes ahead, since the processor stops at each page.
+_BLOCK = 1024  # The ids that a thread sifts at a time.
 _LINE = 64  # The bytes in a line of cache.
 
 
@@ -61,18 +63,19 @@ def dense(program: Program) -> str:
         emit(_LANES, i, array=i)
     with f.each(tail, f.stop) as i:
         emit(1, i, array=i)
-    return f.register(lambda f: size(f.result(0)), _GRAIN)
+    return f.register(lambda f: size(f.result(0)), _GRAIN, _LONGEST)
 
 
 @cache
 def rows(program: Program, width: int, mode: Literal["all", "gather", "update", "in order"]) -> str:
     """`program` on rows: "all" of them, or those of the ids in the first operand.
 
-    "update" writes the tables at distinct ids, and "in order" at any ids, on one thread. Both skip
+    "update" writes the tables at distinct ids, and "in order" at any ids, one after another. Both skip
     an id outside the tables. "gather" writes a row for each id, of zeros if it lies outside.
     """
     f = Loop()
-    emit, grain = _body(f, program, int(mode != "all")), max(_GRAIN // (width + _MISS), 1)
+    emit = _body(f, program, int(mode != "all"))
+    grain, longest = (max(x // (width + _MISS), 1) for x in (_GRAIN, _LONGEST))
 
     def visit(i: Value, row: Value) -> None:
         def part(lanes: int, column: Value) -> None:
@@ -88,7 +91,7 @@ def rows(program: Program, width: int, mode: Literal["all", "gather", "update", 
     if mode == "all":
         with f.each(f.start, f.stop) as i:
             visit(i, i)
-        return f.register(lambda f: length(f.result(0)), grain)
+        return f.register(lambda f: length(f.result(0)), grain, longest)
 
     ids, gathered, heights, tables = data(f.operand(0)), data(f.result(0)), [], []
     for position, (access, dtype) in enumerate(program.inputs, 1):
@@ -100,19 +103,36 @@ def rows(program: Program, width: int, mode: Literal["all", "gather", "update", 
     def id_at(i: Value) -> Value:  # A negative one becomes larger than any height.
         return ids.at("i32", i).load("i32").cast("sext", "i64")
 
-    with f.each(f.start, f.stop) as i:
-        with f.when((coming := id_at(_ahead(f, i))) < height):
+    def step(i: Value, coming: Value) -> None:
+        with f.when((row := id_at(coming)) < height):
             for table, stride in tables:
                 # In a long row, the processor's own prefetcher takes over.
                 for offset in range(0, stride, _LINE)[:8]:
-                    table.at("i8", coming * stride + offset).prefetch()
+                    table.at("i8", row * stride + offset).prefetch()
         with f.when((row := id_at(i)) < height):
             visit(i, row)
         if mode == "gather":
             ((_, stride),) = tables
             with f.when(row >= height):
                 _fill(gathered.at("i8", i * stride), 0, f.integer(stride))
-    return f.register(lambda f: length(f.operand(0)), None if mode == "in order" else grain)
+
+    if mode != "in order":
+        with f.each(f.start, f.stop) as i:
+            step(i, _ahead(i, f.stop))
+        return f.register(lambda f: length(f.operand(0)), grain, longest)
+
+    # Each thread reads all the ids, a block at a time, and steps those that hash into its range.
+    count, own = length(f.operand(0)), f.local(f"[{_BLOCK} x i64]")
+    with f.each(0, count, _BLOCK) as block:
+        found = f.variable(f.integer(0))
+        with f.each(block, (block + _BLOCK).intrinsic("umin", count)) as i:
+            own.at("i64", found.load("i64")).store(i)
+            line = id_at(i).cast("trunc", "i32") // max(_LINE // tables[0][1], 1)
+            mine = _hash(line, count) - f.start < f.stop - f.start
+            found.store(found.load("i64") + mine.cast("zext", "i64"))
+        with f.each(0, total := found.load("i64")) as j:
+            step(own.at("i64", j).load("i64"), own.at("i64", _ahead(j, total)).load("i64"))
+    return f.register(lambda f: length(f.operand(0)), grain)
 
 
 @cache
@@ -131,16 +151,11 @@ def distinct() -> str:
     def read(array: Value, i: Value) -> Value:
         return array.at("i32", i).load("i32")
 
-    def home(key: Value) -> Value:
-        code = key * 0x61C88647
-        code = (code ^ code >> 15) * 0x2C1B3C6D  # Without this round, strided ids pile up.
-        return code.cast("zext", "i64") * slots >> 32
-
     found = f.variable(f.integer(0))
     with f.each(f.start, f.stop) as i:
-        buckets.at("i32", home(read(ids, _ahead(f, i)))).prefetch()
+        buckets.at("i32", _hash(read(ids, _ahead(i, f.stop)), slots)).prefetch()
         key = read(ids, i)
-        bucket = f.variable(home(key))
+        bucket = f.variable(_hash(key, slots))
 
         def taken_by_another() -> Value:
             place = read(buckets, bucket.load("i64"))
@@ -161,8 +176,15 @@ def distinct() -> str:
     return f.register(lambda f: length(f.operand(0)))
 
 
-def _ahead(f: Loop, i: Value) -> Value:
-    return (i + _AHEAD).intrinsic("umin", f.stop - 1)
+def _hash(key: Value, limit: Value) -> Value:
+    """A number below `limit`, from 32 bits."""
+    code = key * 0x61C88647
+    code = (code ^ code >> 15) * 0x2C1B3C6D  # Without this round, strided ids pile up.
+    return code.cast("zext", "i64") * limit.intrinsic("umin", 2**32) >> 32
+
+
+def _ahead(i: Value, stop: Value) -> Value:
+    return (i + _AHEAD).intrinsic("umin", stop - 1)
 
 
 def _fill(address: Value, byte: int, count: Value) -> None:

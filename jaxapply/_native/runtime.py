@@ -14,15 +14,13 @@ import jax
 from . import abi
 from .ir import Function, Value, module
 
-# A thread takes up to this many grains at a time. Long runs suit the memory's prefetcher.
-_LONGEST = 16
-
 # Helpers may start after the call has returned, so this lives on the heap until its last user goes.
 _Job = abi.struct(
     "Job",
     **dict.fromkeys(("frame", "loop"), ctypes.c_void_p),
     **dict.fromkeys(("count", "chunk", "taken", "finished", "users"), ctypes.c_int64),
 )
+_ENDLESS = 2**56
 _LOCK = threading.RLock()
 _registered: set[str] = set()
 
@@ -62,11 +60,16 @@ class Loop(Frame):
         super().__init__("LOOP", "ptr", "i64", "i64")
         _, self.start, self.stop = self.parameters
 
-    def register(self, count: Callable[[Frame], Value], grain: int | None = None) -> str:
-        """The name of a custom call for `count` items, of which a `grain` is worth a thread."""
+    def register(
+        self, count: Callable[[Frame], Value], grain: int = _ENDLESS, longest: int = _ENDLESS
+    ) -> str:
+        """The name of a custom call for `count` items, of which a `grain` is worth a thread.
+
+        Each thread takes an equal share, in chunks of at most `longest` items.
+        """
         handler = Frame("HANDLER", "ptr")
         _answer_metadata(handler)
-        work = "ptr @LOOP", count(handler), handler.integer(grain or 2**56)
+        work = "ptr @LOOP", count(handler), handler.integer(grain), handler.integer(longest)
         handler.call("ptr", "jaxapply_run", *handler.parameters, *work)
         text = module(self, handler)
         # The name stands for the code, so it means the same in the persistent compilation cache.
@@ -146,24 +149,24 @@ def _answer_metadata(f: Frame) -> None:
 
 
 def _run() -> Function:
-    f = Function("jaxapply_run", "ptr", "ptr", "i64", "i64")
-    frame, loop, count, grain = f.parameters
+    f = Function("jaxapply_run", "ptr", "ptr", "i64", "i64", "i64")
+    frame, loop, count, grain, _ = f.parameters
     with f.when(count >= grain * 2):
         job = f.call("ptr", "malloc", f.integer(ctypes.sizeof(_Job)))
         with f.when(job.apply("icmp ne", "null")):
-            _share(f, job, frame, loop, count, grain)
+            _share(f, job)
             f.do("ret ptr null")
     f.call("ptr", loop, frame, f.integer(0), count)
     return f
 
 
-def _share(f: Function, job: Value, frame: Value, loop: Value, count: Value, grain: Value) -> None:
+def _share(f: Function, job: Value) -> None:
+    frame, loop, count, grain, longest = f.parameters
     context, pool = frame.field(abi.CallFrame.ctx).load(), f.variable(f.integer(1))
     _ask(f, frame, "ThreadPool_NumThreads", ctx=context, num_threads=pool)
     threads = pool.load("i64").intrinsic("umax", 1).intrinsic("umin", count // grain)
-    chunk = (count // (threads * grain * 2)).intrinsic("umax", 1).intrinsic(
-        "umin", _LONGEST
-    ) * grain
+    # A multiple of 64 keeps the threads off one another's lines of cache.
+    chunk = ((count + threads - 1) // threads + 63 & -64).intrinsic("umin", longest)
     fields = dict(frame=frame, loop=loop, count=count, chunk=chunk, users=threads)
     for name, value in dict(fields, taken=f.integer(0), finished=f.integer(0)).items():
         job.field(getattr(_Job, name)).store(value)

@@ -1,12 +1,13 @@
 """Adadelta (Zeiler, 2012)."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import optax
 from jax import Array
 
 from .._core.dense import dense
-from .._core.numerics import ema, sqrt
+from .._core.numerics import divide, ema, sqrt
 from .._core.rule import Rule
 from .._core.sparse import sparse
 from .._core.transform import hyper, transform
@@ -21,7 +22,20 @@ def _adadelta(
     return -lr * delta, accum, ema(accum_update, delta**2, rho)
 
 
+def _from_new_slots(
+    grad: Array, *slots: Array, lr: Array, rho: Array, epsilon: Array
+) -> tuple[Array, ...]:
+    # Optax adds the update after the slots are overwritten, so one that needed the old
+    # `accum_update + epsilon` would have to be stored. Solving for that loses no digits, since
+    # every term is positive.
+    _, accum, accum_update = _adadelta(grad, *slots, lr=lr, rho=rho, epsilon=epsilon)
+    scaled = grad / sqrt(accum + epsilon)
+    old = divide(accum_update + rho * epsilon, rho + (1 - rho) * scaled**2)
+    return -lr * sqrt(old) * scaled, accum, accum_update
+
+
 ADADELTA = Rule(_adadelta, ("accum", "accum_update"), squares=("accum", "accum_update"), kinds="fc")
+_FOR_OPTAX = replace(ADADELTA, apply=_from_new_slots)
 
 
 def apply_adadelta(
@@ -114,7 +128,7 @@ def adadelta(
     """
     return transform(
         "adadelta",
-        ADADELTA,
+        _FOR_OPTAX,
         AdadeltaState,
         learning_rate,
         rho=rho,
