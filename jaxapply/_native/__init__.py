@@ -28,31 +28,35 @@ from .primitive import either, staged
 
 def fuse(step: Callable[[Any], Any], state: Any) -> Any:
     """`step(state)`, whose leading leaves are the new values of the leaves of `state`."""
-    leaves, structure = jax.tree.flatten(state)
-    old = _arrays(leaves)
-    if not staged(leaves):
+    if not staged(jax.tree.leaves(state)):
         return step(state)
+    old, with_arrays = _split(state)
     replaces: dict[int, int] = {}
-    rebuild: list[Callable[..., Any]] = []
+    rebuilders = []
 
     def flat(*arrays: Array) -> list[Array]:
-        results, tree = jax.tree.flatten(step(_tree(structure, leaves, list(old), arrays)))
-        new, argument = _arrays(results), {leaf: i for i, leaf in enumerate(old)}
+        new, rebuild = _split(step(with_arrays(arrays)))
+        argument = {leaf: i for i, leaf in enumerate(old)}
         replaces.update({i: argument[leaf] for i, leaf in enumerate(new) if leaf in argument})
-        rebuild.append(partial(_tree, tree, results, list(new)))
+        rebuilders.append(rebuild)
         return list(new.values())
 
-    results = either(flat, lambda jaxpr: with_loops(jaxpr, replaces), *old.values())
-    return rebuild[0](results)
+    results = either(flat, partial(with_loops, replaces=replaces), *old.values())
+    return rebuilders[0](results)
 
 
-def _arrays(leaves: Sequence[Any]) -> dict[int, Array]:
-    return {i: x for i, x in enumerate(leaves) if isinstance(x, Array)}
+def _split(tree: Any) -> tuple[dict[int, Array], Callable[[Sequence[Array]], Any]]:
+    """The JAX arrays among the leaves, by position, and a function that puts others there."""
+    leaves, structure = jax.tree.flatten(tree)
+    others = {i: x for i, x in enumerate(leaves) if not isinstance(x, Array)}
 
+    def rebuild(arrays: Sequence[Array]) -> Any:
+        given = iter(arrays)
+        return structure.unflatten(
+            others[i] if i in others else next(given) for i in range(structure.num_leaves)
+        )
 
-def _tree(structure: Any, leaves: list[Any], places: list[int], arrays: Sequence[Array]) -> Any:
-    given = dict(zip(places, arrays, strict=True))
-    return structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
+    return {i: x for i, x in enumerate(leaves) if i not in others}, rebuild
 
 
 def take(plain: Callable[..., Array], table: Array, ids: Array) -> Array:

@@ -20,7 +20,7 @@ def with_loops(
     With `in_order`, a row that comes again must see what was last put there. That takes one loop
     which does all the work, and without one the result is None.
     """
-    graph = Graph(jaxpr, keep=(gathering, putting))
+    graph = Graph(jaxpr, merges=lambda rewrite: getattr(rewrite, "func", None) is with_loops)
     replaced = _replaced(graph, replaces)
     rounds, ready = _schedule(graph, replaced)
 

@@ -1,6 +1,6 @@
 """A jaxpr as one flat list of equations, and which of them a loop can compute."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -72,10 +72,10 @@ def _operation(equation: Equation) -> str | None:
 
 
 class Graph:
-    """The equations of a jaxpr and of the calls in it, but for those with a rewrite in `keep`."""
+    """The equations of a jaxpr and of the calls in it. Of ours, those whose rewrite `merges`."""
 
-    def __init__(self, jaxpr: Any, keep: Collection[Any]) -> None:
-        self._jaxpr, self._keep = jaxpr, keep
+    def __init__(self, jaxpr: Any, merges: Callable[[Any], bool]) -> None:
+        self._jaxpr, self._merges = jaxpr, merges
         self._constants: dict[Var, Any] = {}
         self.equations: list[Equation] = []
         self.inputs = [Var(x) for x in jaxpr.in_avals]
@@ -96,7 +96,7 @@ class Graph:
         for equation in _live(jaxpr):
             operands = [read(x) for x in equation.invars]
             body = _BODIES.get(equation.primitive.name)
-            if body and _rewrite(equation) not in self._keep:
+            if body and (equation.primitive is not native_p or self._merges(_rewrite(equation))):
                 results = self._inline(equation.params[body], operands)
             else:
                 results = [Var(x.aval) for x in equation.outvars]

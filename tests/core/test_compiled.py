@@ -7,6 +7,7 @@ import numpy as np
 import optimizers
 import pytest
 from compiled import HEIGHT, LITTLE, scratch, table
+from recorded import recorded
 
 import jaxapply as ja
 
@@ -94,3 +95,31 @@ def test_op_exports_for_accelerators(case):
     export = jax.export.export(jax.jit(case.step), platforms=["cuda", "tpu"])
     exported = export(case.state(), case.operands())
     assert [x.shape for x in exported.out_avals] == [cases.SHAPE] * len(case.state_names)
+
+
+@each("dtype", ["float32", "bfloat16"])
+@each("case", cases.STATE[3:], ids=str)
+def test_no_scatter_runs_id_by_id_on_an_accelerator(case, dtype):
+    export = jax.export.export(jax.jit(case.step), platforms=["cuda", "tpu"])
+    exported = export(case.state(jnp.dtype(dtype)), case.operands(0, jnp.dtype(dtype)))
+    assert "stablehlo.while" not in exported.mlir_module()
+
+
+@each(
+    "how, dtype",
+    {
+        "Mul": "float32",
+        "Div": "float32",
+        "Min": "bfloat16",
+        "Max": "bfloat16",
+        "NdAdd": "bool",
+        "NdSub": "bool",
+    }.items(),
+)
+def test_what_accelerators_run_instead_follows_tensorflow(how, dtype, monkeypatch):
+    (case,) = (x for x in cases.STATE if str(x) == "Scatter" + how)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
+    with jax.disable_jit():
+        new = case.step(case.state(jnp.dtype(dtype)), case.operands(0, jnp.dtype(dtype)))["ref"]
+    expected = recorded()[f"{case}/{dtype.replace('bfloat16', 'float32')}"][0, 0]
+    cases.assert_close(new.astype(expected.dtype), expected)

@@ -1,5 +1,7 @@
 """Looks at what the compiler makes of a function."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -20,3 +22,15 @@ def table(dtype="float32"):
     if dtype == "bfloat16" and scratch(lambda x: x.at[jnp.array([4, 1])].set(0), result) > LITTLE:
         pytest.skip("This JAX widens a whole bfloat16 array to write any part of it.")
     return result
+
+
+def loops(function, *arguments):
+    """How many native loops a call runs, with its first argument donated."""
+    text = jax.jit(function, donate_argnums=0).lower(*arguments).compile().as_text()
+    return text.count('custom_call_target="jaxapply_')
+
+
+native_only = pytest.mark.skipif(
+    os.environ.get("JAXAPPLY_NATIVE") == "0" or jax.default_backend() != "cpu",
+    reason="is about the native loops",
+)

@@ -1,6 +1,9 @@
 """Faults that users of other optimizer libraries have met, each with its answer by pencil."""
 
+from functools import partial
+
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -83,3 +86,67 @@ def test_none_is_not_a_zero_gradient():
     new = ja.apply_ftrl(*state, {"a": None, "b": jnp.zeros(2)}, 0.1, 0, 0, -0.5)
     chex.assert_trees_all_equal([x["a"] for x in new], [x["a"] for x in state])
     assert_array_equal(new[0]["b"], [0, 0])
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_float16_second_moment_does_not_round_to_zero(native):
+    tx, weight = ja.adam(1e-3), jnp.ones(1, jnp.float16)
+    step = partial(ja.apply_gradients, tx)
+    step, state = jax.jit(step) if native else step, tx.init(weight)
+    for grad in 1e-3, *[0] * 9:
+        weight, state = step(jnp.full_like(weight, grad), state, weight)
+    assert_allclose(weight, 0.9958, atol=0.005)
+    assert state.m.dtype == state.v.dtype == jnp.float16
+
+
+@pytest.mark.parametrize(
+    "tx", [ja.adagrad(1e-3, 0, 1e-10), ja.rmsprop(1e-3, initial_scale=0), ja.ftrl(1e-3, -0.5, 0)]
+)
+def test_no_float16_accumulator_forgets_that_it_saw_a_gradient(tx):
+    weight = jnp.zeros(1, jnp.float16)
+    _, state = tx.update(weight + 1e-4, tx.init(weight), weight)
+    assert state[1] > 0 and abs(tx.update(weight, state, weight)[0]) < 1e-3
+
+
+@pytest.mark.parametrize("leaf", [jax.ShapeDtypeStruct((3,), "float32"), np.ones(3), 1.0])
+def test_init_takes_what_optax_takes(leaf):
+    ours, (theirs, _) = ja.adam(0.1).init(leaf), optax.adam(0.1).init(leaf)
+    chex.assert_trees_all_equal(ours[:3], tuple(theirs), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_half_precision_scatter_sums_wide_and_rounds_once(dtype):
+    ids, ones = np.zeros(3008, int), np.ones(3008, dtype)
+    assert ja.scatter_add(jnp.zeros(2, dtype), ids, ones).tolist() == [3008, 0]
+    assert ja.scatter_nd_sub(jnp.zeros(2, dtype), ids[:, None], ones).tolist() == [-3008, 0]
+
+
+def test_adadelta_corners():
+    # The square overflows, so the step is 0. With no decay and no epsilon, it is 1 / 0.
+    new = ja.apply_adadelta([1.0], [0.0], [0.0], 0.5, 0.8, 0.01, [1e20])
+    assert_array_equal(new, [[1], [np.inf], [0]])
+    assert ja.apply_adadelta(1.0, 0.0, 1.0, 0.5, 1.0, 0.0, 1.0)[0] == -np.inf
+    tx = ja.adadelta(0.5, 0.8, 0.01)
+    assert tx.update(jnp.array(1e20), tx.init(1.0))[0] == 0
+
+
+def test_sign_decays_under_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"):
+        decays = ja.linear_sign_decay(10), ja.cosine_sign_decay(2), ja.restart_sign_decay(2)
+        assert_allclose([decay(jnp.int32(1)) for decay in decays], [0.9, 0.5, 0.5], 1e-6)
+
+
+@pytest.mark.parametrize(
+    "op, expected",
+    [
+        (ja.scatter_add, [7, 4]),
+        (ja.scatter_mul, [8, 3]),
+        (ja.scatter_update, [4, 3]),
+        (lambda x, ids, grad: ja.sparse_apply_momentum(x, 0 * x, 1.0, grad, ids, 0.0)[0], [-5, -2]),
+    ],
+)
+def test_export_with_a_symbolic_batch(op, expected):
+    batch = jax.export.symbolic_shape("batch")
+    shapes = jnp.ones(2), *(jax.ShapeDtypeStruct(batch, x) for x in (jnp.int32, jnp.float32))
+    exported = jax.export.export(jax.jit(op))(*shapes)
+    assert exported.call(jnp.ones(2), jnp.array([0, 1, 0]), jnp.arange(2.0, 5)).tolist() == expected

@@ -1,0 +1,214 @@
+"""Native loops against plain JAX, on random programs, shapes and dtypes, and on special values."""
+
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from compiled import loops, native_only
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+
+from jaxapply._core.indexing import put_distinct, take_or_zero
+from jaxapply._core.repeats import distinct
+from jaxapply._native import fuse
+
+pytestmark = native_only
+each = pytest.mark.parametrize
+quick = settings(derandomize=True, database=None, deadline=None, max_examples=6)
+seeds = st.integers(0, 2**31)
+FLOATS = "float32", "float64", "bfloat16", "float16"
+
+
+EXACT = {
+    **{x: getattr(lax, x) for x in ("add", "sub", "mul", "div", "min", "max")},
+    **{x: lambda a, b, x=x: getattr(lax, x)(a) for x in ("neg", "abs", "sign", "sqrt", "square")},
+    **{
+        x: lambda a, b, x=x: jnp.where(getattr(lax, x)(a, b), a, -b)
+        for x in ("eq", "ne", "lt", "le", "gt", "ge")
+    },
+    "finite": lambda a, b: jnp.where(jnp.isfinite(a) & ~(b > 0) | (a == b) ^ (b < a), a, b),
+    "count": lambda a, b: (a > b).astype(a.dtype),
+    "powers": lambda a, b: a**1 - b**2,
+    "bfloat16": lambda a, b: (
+        jnp.float32(a).astype(jnp.bfloat16).astype(jnp.float32).astype(a.dtype)
+    ),
+    "float16": lambda a, b: jnp.float32(a).astype(jnp.float16).astype(jnp.float32).astype(a.dtype),
+}
+INEXACT = {"rsqrt": lambda a, b: lax.rsqrt(a), "pow": lax.pow}
+INTEGER = {
+    "arithmetic": lambda a, b: a * b - a + b,
+    "logic": lambda a, b: (a & b) ^ (~a | b),
+    "shifts": lambda a, b: lax.shift_left(a, b) + lax.shift_right_logical(a, b),
+    "order": lambda a, b: jnp.where((a < b) ^ (a >= 7) ^ (a == b), a, b),
+}
+
+
+def special(dtype):
+    info = jnp.finfo(dtype)
+    sizes = [
+        0,
+        1,
+        0.5,
+        3,
+        1 + info.eps,
+        1 + 2**-8,
+        1 + 3 * 2**-8,
+        65520,
+        info.tiny,
+        info.max,
+        np.inf,
+    ]
+    with np.errstate(over="ignore"):
+        return np.array([*sizes, *(-float(x) for x in sizes), np.nan], float).astype(dtype)
+
+
+def draw(random, shape, dtype):
+    ordinary = random.normal(size=shape).astype(dtype)
+    return jnp.asarray(
+        np.where(random.rand(*shape) < 0.1, random.choice(special(dtype), shape), ordinary)
+    )
+
+
+def natively(step, *state):
+    """`step` returns new values for the first two of its arguments."""
+
+    def fused(state, others):
+        return fuse(lambda state: step(*state, *others), state)
+
+    compiled = jax.jit(fused).lower(state[:2], state[2:]).compile()
+    assert "jaxapply_" in compiled.as_text()
+    return compiled(state[:2], state[2:])
+
+
+def assert_identical(actual, expected):
+    for new, old in zip(actual, expected, strict=True):
+        assert new.dtype == old.dtype
+        new, old = np.float64(new), np.float64(old)
+        np.testing.assert_array_equal(new, old)
+        np.testing.assert_array_equal(np.signbit(new[new == 0]), np.signbit(old[new == 0]))
+
+
+@each("dtype", FLOATS)
+@each("name", [*EXACT, *INEXACT])
+def test_each_primitive_on_all_pairs_of_special_values(name, dtype):
+    function = (EXACT | INEXACT)[name]
+
+    def step(a, b):
+        return function(a, b), b - a
+
+    with jax.enable_x64(dtype == "float64"):
+        pairs = [jnp.asarray(x) for x in np.meshgrid(*[special(dtype)] * 2)]
+        actual, expected = natively(step, *pairs), step(*pairs)
+    if name in EXACT:
+        assert_identical(actual, expected)
+    else:
+        np.testing.assert_allclose(
+            *np.float64([actual[0], expected[0]]), 2 * float(jnp.finfo(dtype).eps)
+        )
+
+
+@each("dtype", ["int32", "uint32"])
+@each("name", INTEGER)
+def test_integers(name, dtype):
+    def step(a, b):
+        new = INTEGER[name](a, lax.bitcast_convert_type(b, dtype))
+        return new, new.astype(jnp.float32)
+
+    a, b = np.meshgrid(
+        *[np.array([0, 1, 7, 31, 32, 33, -1, 2**31 - 1, -(2**31)]).astype(dtype)] * 2
+    )
+    state = jnp.asarray(a), jnp.asarray(b.view(np.float32))
+    assert_identical(natively(step, *state), step(*state))
+
+
+@each("dtype", FLOATS)
+@quick
+@given(
+    st.lists(st.tuples(st.sampled_from(sorted(EXACT)), seeds, seeds), min_size=2, max_size=12),
+    st.sampled_from([(1,), (5, 3), (17, 2, 2), (70_001,)]),
+    seeds,
+)
+def test_random_programs(dtype, program, shape, seed):
+    def step(a, b, c, scalar, for_each_row):
+        row = jnp.expand_dims(for_each_row, range(1, len(shape)))
+        values = [a, b, c, c * scalar, a + row if seed % 2 else a]
+        for name, i, j in program:
+            values.append(EXACT[name](values[~(i % len(values))], values[j % len(values)]))
+        return values[-1] - b, values[-2] * b
+
+    with jax.enable_x64(dtype == "float64"):
+        random = np.random.RandomState(seed)
+        inputs = [draw(random, x, dtype) for x in (shape, shape, shape, (), shape[:1])]
+        assert_identical(natively(step, *inputs), step(*inputs))
+
+
+@each("side", [False, True])
+@each("choice", [False, True])
+def test_a_scalar_chooses_between_a_power_and_a_root(side, choice):
+    def step(a, b, choice):
+        sides = lax.pow(a, b), jnp.sqrt(a)
+        return jnp.where(choice, sides[side], sides[not side]), a + b
+
+    new, _ = natively(step, jnp.full(20, 4.0), jnp.full(20, 3.0), choice)
+    np.testing.assert_array_equal(new, 64 if side != choice else 2)
+
+
+def test_every_thread_flushes_subnormals_as_xla_does():
+    tiny = jnp.full(2**21, np.finfo(np.float32).tiny)
+    assert_identical(
+        natively(lambda a, b: (a * 0.5, b * -0.5), tiny, tiny), [0 * tiny, -0.0 * tiny]
+    )
+
+
+def test_a_reduction_between_two_loops():
+    def step(state, grad):
+        def both(state):
+            m, v = state[0] + grad, state[1] + grad * grad
+            scale = jnp.max(m * v)
+            return m, v, state[2] - m * scale, state[3] + m / scale
+
+        return fuse(both, state)
+
+    state, grad = tuple(np.float32(np.arange(400).reshape(4, 100) % 7)), jnp.ones(100)
+    assert loops(step, state, grad) == 2
+    chex.assert_trees_all_close(jax.jit(step)(state, grad), step(state, grad), rtol=1e-6)
+
+
+@each("width", [(), (3,), (2, 8), (50,)])
+@each("dtype", ["float32", "bfloat16"])
+def test_rows_are_gathered_and_updated_as_numpy_would(width, dtype):
+    @jax.jit
+    def step(table, ids):
+        def double(table):
+            return put_distinct(table, ids, 2 * take_or_zero(table, ids))
+
+        return take_or_zero(table, ids), fuse(double, table)
+
+    random = np.random.RandomState(0)
+    table = random.randint(1, 99, (5000, *width)).astype(dtype)
+    ids = np.int32([*random.permutation(7000) - 1000, 2**31 - 1, -(2**31)])
+    inside = (ids >= 0) & (ids < 5000)
+    rows, doubled = step(table, ids)
+    np.testing.assert_array_equal(rows[inside], table[ids[inside]])
+    assert not rows[~inside].any()
+    np.testing.assert_array_equal(doubled, 2 * table)
+
+
+@quick
+@given(seeds, st.integers(1, 3000), st.sampled_from([1, 2**10, 2**19]))
+def test_both_paths_number_ids_in_order_of_appearance(seed, count, stride):
+    ids = np.maximum(np.random.RandomState(seed).randint(0, count, 2000, np.int32) * stride - 1, -1)
+    expected = [x for x in dict.fromkeys(ids.tolist()) if x >= 0]
+    for find in jax.jit(distinct, static_argnums=1), _plain_distinct:
+        origins, places = find(ids, 2001)
+        np.testing.assert_array_equal(origins, expected + [-1] * (2001 - len(expected)))
+        np.testing.assert_array_equal(np.asarray(origins)[places], ids)
+
+
+@partial(jax.jit, static_argnums=1)
+def _plain_distinct(ids, room):
+    return [x[0] for x in jax.vmap(distinct, (0, None))(ids[None], room)]
