@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 
 class Call(NamedTuple):
@@ -25,4 +26,5 @@ class Call(NamedTuple):
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _run(kernel: Callable[..., Any], static: Any, state: Any, operands: Any) -> Any:
+    state = jax.tree.map(jnp.asarray, state)  # With `jit` disabled, it may still be NumPy's.
     return kernel(*static, state, *operands)

@@ -50,10 +50,11 @@ def vary_like(x: Array, *models: Array) -> Array:
     return jax.lax.pcast(x, tuple(frozenset().union(*others) - own), to="varying")
 
 
-def take(table: Array, index: Index, **options: Any) -> Array:
-    """The rows at `index`. An entry that addresses nothing reads some row of the table."""
+def take(table: Array, index: Index, mode: str = "clip") -> Array:
+    """The rows at `index`. An entry that addresses nothing reads some row, or with "fill" zeros."""
     rows = table.at[index].get(
-        **{"mode": "clip"} | options,
+        mode=mode,
+        fill_value=0,
         wrap_negative_indices=False,
         out_sharding=_out_sharding(table, PartitionSpec()),
     )
@@ -78,7 +79,7 @@ def take_or_zero(table: Array, ids: Array, depth: int = 1) -> Array:
     """The rows at `ids`, which count through the first `depth` axes, and zeros for -1."""
 
     def plain(table: Array, ids: Array) -> Array:
-        return take(jax.lax.collapse(table, 0, depth), (ids,), mode="fill", fill_value=0)
+        return take(jax.lax.collapse(table, 0, depth), (ids,), "fill")
 
     return _native.take(plain, table, ids)
 

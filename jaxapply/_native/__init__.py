@@ -47,6 +47,7 @@ def fuse(step: Callable[[Any], Any], state: Any) -> Any:
 
 def _split(tree: Any) -> tuple[dict[int, Array], Callable[[Sequence[Array]], Any]]:
     """The JAX arrays among the leaves, by position, and a function that puts others there."""
+    structure: Any
     leaves, structure = jax.tree.flatten(tree)
     others = {i: x for i, x in enumerate(leaves) if not isinstance(x, Array)}
 
@@ -85,6 +86,7 @@ def in_order(
 
     `once` has the same arguments, does its work with `take` and `put`, and closes over no array.
     """
+    structure: Any
     leaves, structure = jax.tree.flatten((tables, *operands))
 
     def flat(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -52,7 +52,7 @@ class Call:
         self.aliases: dict[int, int] = {}
         for i, old in enumerate(replaced.values()):
             if old is not None:
-                source = "table" if self.ids else "array", old
+                source: tuple[Access, Var] = "table" if self.ids else "array", old
                 if source not in self.inputs or self.inputs.index(source) in self.aliases:
                     self.inputs.append(source)
                     self.aliases[len(self.inputs) - 1] = i

@@ -26,7 +26,8 @@ class Program(NamedTuple):
     outputs: tuple[int, ...]
 
     def dtype(self, position: int) -> str:
-        return [*self.inputs, *self.operations][position][1]
+        later = position - len(self.inputs)
+        return self.inputs[position][1] if later < 0 else self.operations[later].dtype
 
 
 # The type of each dtype in memory. In registers, the half types are `float` and a bool is `i1`.

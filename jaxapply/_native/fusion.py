@@ -78,12 +78,11 @@ def _schedule(graph: Graph, written: Mapping[Var, Any]) -> tuple[dict[Var, int],
     """
     rounds: dict[Var, int] = defaultdict(int)
     ready: dict[Var, int] = defaultdict(int)
-    for var, equation in graph.maker.items():
-        rounds[var] = ready[var] = max((ready[x] for x in equation.invars), default=0)
+    for var in graph.maker:
+        operands = graph.operands(var)
+        rounds[var] = ready[var] = max((ready[x] for x in operands), default=0)
         if var in graph.operations:
-            rounds[var] = max(
-                (rounds if shape(x) == shape(var) else ready)[x] for x in equation.invars
-            )
+            rounds[var] = max((rounds if shape(x) == shape(var) else ready)[x] for x in operands)
         elif var in written:
             rounds[var] = max(rounds[var], len(graph.maker))
         if var in written:

@@ -1,7 +1,7 @@
 """A jaxpr as one flat list of equations, and which of them a loop can compute."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.extend import core
@@ -10,7 +10,7 @@ from . import elementwise
 from .primitive import native_p
 
 Var = core.Var
-Equation = core.JaxprEqn
+Equation: TypeAlias = core.JaxprEqn
 
 # The calls to look inside, each with the parameter that holds its body.
 _BODIES = {
@@ -100,7 +100,7 @@ class Graph:
                 results = self._inline(equation.params[body], operands)
             else:
                 results = [Var(x.aval) for x in equation.outvars]
-                self.equations.append(equation.replace(invars=operands, outvars=results))
+                self.equations.append(equation.replace(invars=[*operands], outvars=results))
             names.update(zip(equation.outvars, results, strict=True))
         return [read(x) for x in jaxpr.outvars]
 

@@ -70,8 +70,8 @@ def dense(program: Program) -> str:
 def rows(program: Program, width: int, mode: Literal["all", "gather", "update", "in order"]) -> str:
     """`program` on rows: "all" of them, or those of the ids in the first operand.
 
-    "update" writes the tables at distinct ids, and "in order" at any ids, one after another. Both skip
-    an id outside the tables. "gather" writes a row for each id, of zeros if it lies outside.
+    "update" writes the tables at distinct ids, and "in order" at any ids, one after another. Both
+    skip an id outside the tables. "gather" writes a row for each id, of zeros if it lies outside.
     """
     f = Loop()
     emit = _body(f, program, int(mode != "all"))

@@ -105,7 +105,7 @@ def available() -> bool:
 @cache
 def has_half_conversions() -> bool:
     """Without these instructions, LLVM would call a library that the process may not have."""
-    import llvmlite.binding as llvm
+    import llvmlite.binding as llvm  # type: ignore[import-untyped]
 
     return bool(llvm.get_host_cpu_features().get("f16c", True))  # Only x86 lists it.
 

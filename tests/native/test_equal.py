@@ -160,7 +160,7 @@ def test_a_scalar_chooses_between_a_power_and_a_root(side, choice):
 def test_every_thread_flushes_subnormals_as_xla_does():
     tiny = jnp.full(2**21, np.finfo(np.float32).tiny)
     assert_identical(
-        natively(lambda a, b: (a * 0.5, b * -0.5), tiny, tiny), [0 * tiny, -0.0 * tiny]
+        natively(lambda a, b: (a * 0.5, a * -0.5), tiny, tiny), [0 * tiny, -0.0 * tiny]
     )
 
 
