@@ -28,6 +28,13 @@ NON_NEGATIVE = Limit("non-negative", lambda x: x >= 0)
 NON_POSITIVE = Limit("non-positive", lambda x: x <= 0)
 
 
+class InPlace:
+    """Stands for a variable that a call will overwrite, so that checking it reads nothing."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
 def must(op: str, name: str, requirement: str, received: Any) -> str:
     """The one shape of an error message."""
     return f"{op}: `{name}` must {requirement}, got {received}"
@@ -61,7 +68,7 @@ def is_literal(value: Any) -> bool:
 
 def _numeric(op: str, name: str, value: Any) -> Any:
     """A JAX array as it is; anything else that holds numbers as an array of our own."""
-    if isinstance(value, jax.Array):
+    if isinstance(value, (InPlace, jax.Array)):
         return value
     if hasattr(value, "read_value"):
         remedy = "a mutable variable: pass its `read_value()`, or update a `Ref` with `raw_ops`"
@@ -187,6 +194,11 @@ def integers(op: str, name: str, value: Any) -> Any:
     return value
 
 
+def all_below(ids: np.ndarray, bounds: Any) -> bool:
+    """Whether `ids` are integers in `[0, bounds)`. Unsigned, a negative one is too large."""
+    return kind(ids.dtype) == "i" and not np.count_nonzero(ids.astype(np.uint64) >= bounds)
+
+
 def indices(
     op: str, name: str, value: Any, bounds: Any, *, skip: bool = False, padding: bool = False
 ) -> Any:
@@ -194,14 +206,14 @@ def indices(
 
     Those out of range pass as -1 with `skip`, and negative ones with `padding`.
     """
-    if np.max(bounds) >= 2**31:
+    if (bounds.max() if isinstance(bounds, np.ndarray) else bounds) >= 2**31:
         raise ValueError(must(op, name, "address an axis shorter than 2**31", bounds))
     known = concrete(value)
     if known is None:
         return value
-    outside = (known < 0) | (known >= bounds)
-    if not outside.any():
+    if all_below(known, bounds):
         return value.astype(np.int32) if isinstance(value, np.ndarray) else value
+    outside = (known < 0) | (known >= bounds)
     refused = known >= bounds if padding else outside
     if refused.any() and not skip:
         where = tuple(np.argwhere(refused)[0].tolist())

@@ -3,8 +3,10 @@
 import copy
 import pickle
 import pydoc
+import re
 from concurrent.futures import ThreadPoolExecutor
 
+import cases
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -99,15 +101,13 @@ def test_pickle(dtype):
 
 
 TABLE = np.arange(12.0).reshape(3, 4)
+INDICES = [
+    *(1, -1, None, [], [2, -3], [[0], [1]], [True, False, True], TABLE > 4, np.uint8(2)),
+    *(np.s_[::-1], np.s_[1:, None, -1], np.s_[[0, 2], [1, 3]], np.s_[..., 0], np.int64([2])),
+]
 
 
-@pytest.mark.parametrize(
-    "index",
-    [
-        *(1, -1, None, [], [2, -3], [[0], [1]], [True, False, True], TABLE > 4, np.uint8(2)),
-        *(np.s_[::-1], np.s_[1:, None, -1], np.s_[[0, 2], [1, 3]], np.s_[..., 0], np.int64([2])),
-    ],
-)
+@pytest.mark.parametrize("index", INDICES)
 def test_indexing_is_numpys(index):
     ref, expected = ja.Ref(TABLE), np.float32(TABLE)[index]
     assert_array_equal(ref[index], expected, strict=True)
@@ -151,3 +151,109 @@ def test_a_numpy_buffer_may_be_refilled_as_soon_as_the_call_returns():
         raw_ops.ResourceApplyGradientDescent(var=var, alpha=1.0, delta=grad)
         pure = ja.assign_sub(pure, grad)
     assert (var.numpy() == -210).all() and (pure == -210).all()
+
+
+@pytest.mark.parametrize("index", INDICES)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_assigning_to_an_index_is_numpys(index, wrap):
+    ref, expected = ja.Ref(TABLE), np.float32(TABLE)
+    expected[index] = value = -1 - expected[index]
+    wrap(lambda: ref.__setitem__(index, value))()
+    assert_array_equal(ref, expected)
+
+
+def test_assigning_broadcasts_and_skips_a_traced_index_out_of_range():
+    ref = ja.Ref(np.zeros((2, 2)))
+    ref[:, 1] = 5
+    jax.jit(lambda i: ref.__setitem__(i, [1.0, 2.0]))(jnp.array([1, 7]))
+    assert_array_equal(ref, [[0, 5], [1, 2]])
+
+
+def test_what_is_read_may_be_donated():
+    ref = ja.Ref([1.0, 2.0])
+    for value in ref.read_value(), ref[...], ref[:], ref[()], +ref, jnp.asarray(ref):
+        value.delete()
+    assert_array_equal(ref, [1, 2])
+
+
+def test_mapping_over_a_ref_makes_a_new_one():
+    ref, ones = ja.Ref([1.0, 2.0], name="w"), jnp.ones(2)
+    (zeros,), (given,) = (jax.tree.map(f, [ref]) for f in (jnp.zeros_like, lambda _: ones))
+    jax.jit(lambda x: x.assign_add(ones)[0])(zeros.assign_add(ref))
+    inside = jax.jit(lambda x: jax.tree.map(jnp.zeros_like, x).assign_sub(x).value())(ref)
+    assert_array_equal([ref, zeros, given.assign_add(ones), ones], [[1, 2], [2, 3], [2, 2], [1, 1]])
+    assert_array_equal(inside, [-1, -2])
+
+
+def test_a_leaf_that_is_no_array_passes_through():
+    ref = ja.Ref([1.0, 2.0])
+    abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), ref)
+    assert repr(abstract) == "Ref(shape=(2,), dtype=float32)"
+    assert jax.tree.leaves(jax.tree.map(lambda _: "label", [ref])) == ["label"]
+
+
+def test_a_snapshot_is_a_deep_copy():
+    tree = {"v": ja.Ref([1.0], name="v", trainable=False)}
+    snapshot = copy.deepcopy(tree)["v"]
+    tree["v"].assign([2.0])
+    assert (snapshot[0], snapshot.name, snapshot.trainable) == (1, "v:0", False)
+
+
+def test_a_ref_is_first_captured_by_any_transformation():
+    for wrap in jax.vmap, jax.checkpoint, lambda f: jax.jit(jax.vmap(f)):
+        ref = ja.Ref(2.0)
+        scaled = wrap(lambda x, ref=ref: x * ref)
+        assert_array_equal(scaled(jnp.ones(4)), 2)
+        ref.assign_add(1.0)
+        assert_array_equal(scaled(jnp.ones(4)), 3)
+
+
+def test_a_replicated_ref_stays_replicated_under_a_sharded_gradient():
+    mesh = jax.make_mesh((4,), "x", (jax.sharding.AxisType.Auto,))
+    whole, split = (
+        jax.device_put(jnp.ones(8), jax.NamedSharding(mesh, x)) for x in (jax.P(), jax.P("x"))
+    )
+    assert ja.Ref(whole).assign_add(split).read_value().sharding.is_fully_replicated
+
+
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+def test_assigning_to_an_index_keeps_the_sharding(axis_type):
+    mesh = jax.make_mesh((4,), "x", (getattr(jax.sharding.AxisType, axis_type),))
+    with jax.set_mesh(mesh):
+        ref = ja.Ref(jax.device_put(np.zeros((4, 2), np.float32), jax.P("x")))
+        ref[:, 1] = 1.0
+        ref[[0, 3]] = [2.0, 3.0]
+        assert ref.read_value().sharding.spec[0] == "x"
+        assert_array_equal(ref, [[2, 3], [0, 1], [0, 1], [2, 3]])
+
+
+KINDS = (
+    "ApplyAdam|SparseApplyFtrl(,mul.*True)?|ApplyProximalAdagrad|AssignAdd.*|Scatter(Add|Div|NdAdd)"
+)
+SOME = [case for case in cases.ALL if re.fullmatch(KINDS, str(case))]
+
+
+@pytest.mark.parametrize("case", SOME, ids=str)
+def test_jax_arrays_are_checked_like_any_other(case):
+    """They take a shorter path with checks of its own, which a subclass of NumPy's does not."""
+
+    def outcome(convert, fault):
+        refs = {name: ja.Ref(x) for name, x in case.state().items()}
+        given = case.operands() | case.settings | fault
+        given = {name: convert(x) if isinstance(x, np.ndarray) else x for name, x in given.items()}
+        try:
+            getattr(raw_ops, case.name)(**case.raw_keywords(raw_ops, refs), **given)
+        except (TypeError, ValueError) as error:
+            return str(error)
+        return np.array(list(refs.values()))
+
+    faults = [{name: -1.0} for name in case.settings] + [{"lr_power": 1.0}, {"lr": np.array(0.0)}]
+    for name, x in case.operands().items():
+        x = x.astype(np.int32) if name == "indices" else x
+        faults += [{name: y} for y in (x[1:], x.astype(np.float16), -abs(x) - 1, x + 5, x * 0)]
+    for fault in faults:
+        expected, actual = outcome(np.ma.asarray, fault), outcome(jnp.asarray, fault)
+        if isinstance(expected, str):
+            assert actual.partition(", got")[0] == expected.partition(", got")[0]
+        else:
+            np.testing.assert_allclose(actual, expected, 1e-5, 1e-6)

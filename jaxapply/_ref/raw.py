@@ -1,0 +1,143 @@
+"""Gives a checked call the calling convention of `tf.raw_ops`."""
+
+import inspect
+from collections.abc import Callable
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from .._core import checks
+from .._core.call import Call
+from .._core.dense import dense_call
+from .._core.rule import Rule
+from .._core.sparse import sparse_call
+from .._state_ops import assign_call, count_call, scatter_call, scatter_nd_call
+from .atomic import Atomic
+from .cell import Cell, overwrite
+from .variable import Ref, update
+
+Op = Callable[..., Any]
+_WITHOUT_EFFECT = "use_locking", "validate_shape", "name"
+
+
+class _Family(NamedTuple):
+    """The forms of one pure op. `check(op, how, ...)` takes its first `updated` arguments."""
+
+    pure: Op
+    check: Callable[..., Call]
+    how: Rule | str
+    updated: int = 1
+
+
+def training(
+    name: str, rule: Rule, dense: Op, sparse: Op | None = None, *, ref_forms: bool = True
+) -> list[Op]:
+    """`ResourceApply{name}` and `Apply{name}`, and their sparse forms."""
+    ops = []
+    for prefix, pure, check in ("Apply", dense, dense_call), ("SparseApply", sparse, sparse_call):
+        if pure:
+            family = _Family(pure, check, rule, 1 + len(rule.slots))
+            ops.append(_form(f"Resource{prefix}{name}", family))
+            if ref_forms:
+                ops.append(_form(prefix + name, family, returns_ref=True))
+    return ops
+
+
+def assign(name: str, pure: Op, how: str, **defaults: bool) -> list[Op]:
+    """`{name}VariableOp`, with its own `defaults`, and `{name}`."""
+    family = _Family(pure, assign_call, how)
+    resource = _form(f"{name}VariableOp", family, defaults, on_resource=True)
+    return [resource, _form(name, family, returns_ref=True)]
+
+
+def scatter(name: str, pure: Op, pure_nd: Op | None = None) -> list[Op]:
+    """`ResourceScatter{name}` and `Scatter{name}`, and their `Nd` forms."""
+    family = _Family(pure, scatter_call, name.lower())
+    ops = [
+        _form(f"ResourceScatter{name}", family, on_resource=True),
+        _form(f"Scatter{name}", family, returns_ref=True),
+    ]
+    if pure_nd:
+        family = _Family(pure_nd, scatter_nd_call, name.lower())
+        ops.append(_form(f"ResourceScatterNd{name}", family, {"use_locking": True}))
+        ops.append(_form(f"ScatterNd{name}", family, returns_ref=True))
+    return ops
+
+
+def _form(
+    op: str,
+    family: _Family,
+    overrides: dict[str, bool] | None = None,
+    *,
+    returns_ref: bool = False,
+    on_resource: bool = False,
+) -> Op:
+    """One raw op. With `on_resource`, its variable is `resource` and it has no `use_locking`."""
+    pure, check, how, updated = family
+    defaults = {x.name: x.default for x in inspect.signature(pure).parameters.values()}
+    defaults.pop("duplicates", None)
+    if on_resource:
+        del defaults["use_locking"]
+        defaults = {"resource": defaults.pop("ref"), **defaults}
+    defaults |= (overrides or {}) | {"name": None}
+    names = list(defaults)
+    variables, inputs = names[:updated], [x for x in names[updated:] if x not in _WITHOUT_EFFECT]
+    attrs = {x: defaults[x] for x in inputs if defaults[x] is not Parameter.empty}
+    required = {x for x in names if defaults[x] is Parameter.empty}
+    signature = inspect.Signature(
+        [Parameter(x, Parameter.KEYWORD_ONLY, annotation=Ref) for x in variables]
+        + [Parameter(x, Parameter.KEYWORD_ONLY, default=defaults[x]) for x in names[updated:]],
+        return_annotation=Ref if returns_ref else None,
+    )
+
+    def call(*positional: Any, **given: Any) -> Ref | None:
+        if positional or not required <= given.keys() <= defaults.keys():
+            try:
+                signature.bind(*positional, **given)  # Too slow for any call but a wrong one.
+            except TypeError as error:
+                raise TypeError(
+                    f"{op}: {error}; it takes the keywords {', '.join(names)}"
+                ) from None
+        cells = [_cell(op, x, given[x]) for x in variables]
+        _refuse_aliases(op, given)
+        for x, default in attrs.items():
+            if given.get(x) is None:
+                given[x] = default
+        update(op, check, how, cells, {x: given[x] for x in inputs})
+        return given[names[0]] if returns_ref else None
+
+    call.__name__ = call.__qualname__ = op
+    call.__module__ = "jaxapply.raw_ops"
+    call.__signature__ = signature  # type: ignore[attr-defined]
+    call.__doc__ = (
+        f"`jaxapply.{pure.__name__}` in place. Pass a `Ref` as {', '.join(variables)}. "
+        f"Returns {f'`{names[0]}`' if returns_ref else 'None'}.\n\n"
+        f"The pure op: {inspect.cleandoc(pure.__doc__ or '').partition('Examples:')[0]}"
+    )
+    return call
+
+
+def count(op: str, name: str, ref: Any, limit: int, dtype: Any = None) -> Array:
+    """`count_up_to` in place, returning the old count."""
+    cell = _cell(op, name, ref)
+    if dtype is not None and checks.data_type(op, "T", dtype) != ref.dtype:
+        raise TypeError(checks.must(op, "T", f"be the variable's dtype {ref.dtype}", dtype))
+    with Atomic([cell]):
+        old = cell.read()
+        overwrite(count_call(op, old, limit)._replace(state=cell))
+    return old
+
+
+def _cell(op: str, name: str, value: Any) -> Cell:
+    if not isinstance(value, Ref):
+        received = f"{type(value).__name__}; wrap it in `jaxapply.Ref`, or call the pure op"
+        raise TypeError(checks.must(op, name, "be a Ref", received))
+    return value._cell
+
+
+def _refuse_aliases(op: str, given: dict[str, Any]) -> None:
+    seen: dict[Cell, str] = {}
+    for name, value in given.items():
+        if isinstance(value, Ref) and (other := seen.setdefault(value._cell, name)) != name:
+            raise ValueError(checks.must(op, name, "be a Ref of its own", f"the same as `{other}`"))
