@@ -7,7 +7,7 @@ and their weights and slots may be anything. A sum over rows is right if they wo
 
 import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ import numpy as np
 import optax
 
 from .._core.types import Tree
+from .state import sized_by_height
 
 _PRIME = 104_723  # An axis runs over rows if its length is a multiple of this.
 _JUDGED: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
@@ -64,7 +65,8 @@ def warn_if_rows_mix(
 
     `update_rows` calls it from its own body, after its refusals and before it steps, as
     `warn_if_rows_mix(tx, grads, small, heights, extra_args)`. Only shapes and dtypes are read.
-    The first call traces `tx` twice, and later ones look up a set.
+    The first call with these shapes traces `tx` twice, or more often if its step changes with a
+    table's height, and later ones look up a set. A label or mask chosen by size is refused.
 
     Args:
         tx: The optimizer.
@@ -76,24 +78,29 @@ def warn_if_rows_mix(
     judged: set[Any] = set()
     with contextlib.suppress(TypeError):  # Not every callable can be a weak key.
         judged = _JUDGED.setdefault(tx.update, judged)
-    model = jax.tree.structure(grads), tuple(heights.items())
-    if heights and model not in judged and (fault := _fault(tx, grads, small, heights, extra_args)):
+    leaves = jax.tree.leaves(small)
+    batch = {key: len(leaves[key]) for key in heights}
+    model = jax.tree.structure(grads), *heights.items()
+    if not heights or model in judged or (case := (*model, *batch.values())) in judged:
+        return
+    if fault := _fault(partial(_trace, tx, grads, small, extra_args), batch, heights):
         remedy = "Use `optax.partition` to keep that transform off the tables, or take dense steps."
         message = f"update_rows: `tx` {fault}. The result may differ from a dense step's. {remedy}"
         warnings.warn(message, stacklevel=3)
-    judged.add(model)
+    judged.add(model if fault else case)  # A batch of another length may fare differently.
 
 
-def _fault(tx: Any, grads: Tree, small: Tree, heights: Mapping[int, int], extra_args: Any) -> str:
-    step_at = partial(_trace, tx, grads, small, extra_args)
-    actual = step_at({})
+def _fault(step_at: Callable[..., _Value], batch: dict[int, int], full: Mapping[int, int]) -> str:
+    actual = step_at(batch)
     if actual.fault == _UNTRACED:  # It runs only eagerly, or the real step is about to say why not.
         return ""
-    tall = step_at(dict.fromkeys(heights, _PRIME * (max(heights.values()) // _PRIME + 1)))
-    if tall.fault or tall.formula == actual.formula:
+    tall = step_at(dict.fromkeys(full, _PRIME * (max(full.values()) // _PRIME + 1)))
+    if actual.formula == tall.formula or actual.formula == step_at(full).formula:
         return tall.fault
-    # A choice made by size may still be the same for the real tables.
-    return "" if step_at(heights).formula == actual.formula else _HEIGHT
+    # Arithmetic on the height changes with every row that is added, and a choice by size does not.
+    if actual.formula == step_at({key: n + 1 for key, n in batch.items()}).formula:
+        raise sized_by_height()
+    return tall.fault or _HEIGHT
 
 
 def _trace(tx: Any, grads: Tree, small: Tree, extra: Any, heights: Mapping[int, int]) -> _Value:

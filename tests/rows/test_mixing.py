@@ -12,7 +12,6 @@ import pytest
 from optax import contrib
 
 import jaxapply as ja
-from jaxapply._rows.mixing import warn_if_rows_mix
 
 each = pytest.mark.parametrize
 HEIGHT, RANDOM = 12, np.random.RandomState(0)
@@ -39,9 +38,7 @@ def arguments(params, ids, keywords):
 def row_step(tx, params, state, ids, keywords=()):
     rows = ja.select_rows(params, ids)
     grads, extra = arguments(rows.params, rows.ids, keywords)
-    result = ja.update_rows(tx, grads, state, params, rows, **extra)
-    warn_if_rows_mix(tx, grads, rows.params, {1: 12, 2: 12}, extra)
-    return result
+    return ja.update_rows(tx, grads, state, params, rows, **extra)
 
 
 def dense_step(tx, params, state, ids, keywords):
@@ -76,12 +73,13 @@ def run(tx, keywords=(), batches=BATCHES):
 
 
 def is_factory(name, x):
-    unmarked = "MultiSteps", "dog", "dowg", "scale_by_factored_rms"
-    returns = callable(x) and str(inspect.get_annotations(x).get("return"))
-    named = name in unmarked or name.startswith("hutchinson")
-    return named or (name[0] != "_" and "GradientTransformation" in (returns or ""))
+    """By its annotation, apart from a few that have none."""
+    if name[0] != "_" and (inspect.isfunction(x) or isinstance(x, partial)):
+        return name in UNMARKED or "Transformation" in str(inspect.signature(x).return_annotation)
+    return x is optax.MultiSteps
 
 
+UNMARKED = {"dog", "dowg", "hutchinson_estimator_diag_hessian", "monitor", "scale_by_factored_rms"}
 FACTORIES = {
     name: x for m in (optax, contrib) for name, x in vars(m).items() if is_factory(name, x)
 }
@@ -123,7 +121,7 @@ LINE_SEARCHES = {"scale_by_backtracking_linesearch", "scale_by_zoom_linesearch"}
 PER_EXAMPLE = {"differentially_private_aggregate", "dpsgd"}
 REFUSED = {
     *("MultiSteps", "apply_every", "flatten", "adafactor", "scale_by_factored_rms", "sm3"),
-    *("scale_by_sm3", "lbfgs", "scale_by_lbfgs", "muon", "scale_by_muon"),
+    *("scale_by_sm3", "lbfgs", "scale_by_lbfgs", "muon", "scale_by_muon", "monitor"),
 }
 TESTED_BELOW = REFUSED | LINE_SEARCHES | PER_EXAMPLE | {"lookahead", "sam"}
 
@@ -147,9 +145,9 @@ def test_all_of_optax_agrees_with_a_dense_step_or_warns_once(name):
 
 
 @each("name", sorted(REFUSED))
-def test_state_that_cannot_be_cut_into_rows_is_refused(name):
+def test_state_that_does_not_fit_rows_is_refused(name):
     tx, rows = build(name), ja.select_rows(PARAMS, {"embedding": BATCHES[0]})
-    with pytest.raises(ValueError, match="update_rows: `opt_state"):
+    with pytest.raises(ValueError, match=r"update_rows: `(opt_state|tx` must keep the structure)"):
         ja.update_rows(tx, rows.params, tx.init(PARAMS), PARAMS, rows)
 
 
@@ -210,7 +208,6 @@ MIXING = {
     "sum of a shifted gradient": (leafwise(lambda g, w: g / (jnp.abs(g) + 1).sum()), "reduces"),
     "mean of the gradient": (leafwise(lambda g, w: g - g.mean(0)), "height"),
     "scaled by the height": (leafwise(lambda g, w: g / len(g) ** 0.5), "height"),
-    "masked by size": (by_size(8), "height"),
     "cumulative sum": (leafwise(lambda g, w: g.cumsum(0)), "`cumsum`"),
     "first row": (leafwise(lambda g, w: g + w[:1]), "`slice`"),
     "by position": (leafwise(lambda g, w: (g.T * jnp.arange(len(g))).T), "`iota`"),
@@ -228,6 +225,7 @@ ROW_BY_ROW = {
     "largest gradient": leafwise(lambda g, w: g / jnp.abs(g).max()),
     "gradient dot weights": leafwise(lambda g, w: g * jnp.vdot(g, w)),
     "count of gradients": leafwise(lambda g, w: g / (g != 0).sum()),
+    "clip after row-wise Adagrad": optax.chain(ja.rowwise_adagrad(0.1), CLIP),
     "along each row": leafwise(lambda g, w: g * w.mean(range(1, w.ndim), keepdims=True)),
     "masked by a size that no table has": by_size(1000),
     "lamb off the tables": optax.masked(optax.lamb(0.1), {x: x == "dense" for x in SHAPES}),
@@ -247,9 +245,21 @@ def test_what_absent_rows_cannot_change_is_quiet(name):
     assert run(ROW_BY_ROW[name], batches=BATCHES[:2]) == (False, [])
 
 
+def test_mask_by_size_is_refused_once_a_batch_falls_on_the_other_side():
+    tx = by_size(8)
+    assert run(tx, batches=[np.arange(10)]) == (False, [])
+    with pytest.raises(ValueError, match="chooses by size"):
+        run(tx)
+
+
+def test_another_batch_length_does_not_warn_again():
+    _, said = run(optax.lars(0.1), batches=[BATCHES[0], np.arange(10)])
+    assert len(said) == 1
+
+
 def test_later_eager_steps_trace_nothing():
     traced = []
-    tx = leafwise(lambda g, w: traced.append(np.shape(g)[0] > HEIGHT) or g)
+    tx = leafwise(lambda g, w: traced.append(isinstance(g, jax.core.Tracer)) or g)
     run(tx, batches=BATCHES[:1])
     first = sum(traced)
     run(tx)
