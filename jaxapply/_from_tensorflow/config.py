@@ -69,7 +69,7 @@ def from_keras_config(config: Mapping[str, Any]) -> optax.GradientTransformation
 
     Examples:
         >>> import jax.numpy as jnp
-        >>> tx = from_keras_config({"class_name": "SGD", "config": {"learning_rate": 0.5}})
+        >>> tx = ja.from_keras_config({"class_name": "SGD", "config": {"learning_rate": 0.5}})
         >>> updates, opt_state = tx.update(jnp.array([1.0, 2.0]), tx.init(jnp.zeros(2)))
         >>> print(updates)
         [-0.5 -1. ]
@@ -90,9 +90,8 @@ def from_keras_config(config: Mapping[str, Any]) -> optax.GradientTransformation
     rate = _rate(settings.pop("learning_rate"))
     settings = {key: _number(key, x, defaults[key] is None) for key, x in settings.items()}
 
-    plan = Plan(OP, family, family.recipe(name, lambda: settings["momentum"]), settings)
-    clips, tx = plan.clipping(), plan.optimizer(rate)
-    return optax.chain(*clips, tx) if clips else tx
+    recipe = family.recipe(name, lambda: settings["momentum"])
+    return Plan(OP, family, recipe, settings).build(rate)
 
 
 def _open(

@@ -1,12 +1,15 @@
 """Builds the transform, the parameters and the state from what a reader finds."""
 
 import inspect
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.tree_util import keystr
 
 from .._core import checks
 from .._core.types import ScalarOrSchedule, Tree
@@ -24,6 +27,7 @@ def from_tensorflow(
     learning_rate: ScalarOrSchedule | None = None,
     step: Any = None,
     session: Any = None,
+    catch_up: bool = False,
 ) -> tuple[optax.GradientTransformation, Tree, optax.OptState]:
     """Carries a TensorFlow training run over to JAX. Returns `(tx, params, opt_state)`.
 
@@ -41,6 +45,8 @@ def from_tensorflow(
         step: Where the schedule resumes: an integer, or a variable such as `global_step`. By
             default it is the optimizer's own count, which most v1 optimizers lack.
         session: The session that holds the values, in graph mode.
+        catch_up: Whether to wrap the transform in `catch_up`, so that row steps continue a dense
+            run of Adam, AdamW, SGD, momentum, RMSprop or Adagrad.
 
     Raises:
         TypeError: The optimizer is unknown or overrides its step, or a leaf is not a variable.
@@ -49,15 +55,15 @@ def from_tensorflow(
     reader = reader_for(optimizer, session)
     params = _parameters(reader, variables)
     reader.finish_restoring(jax.tree.leaves(variables))
-    plan = reader.plan()
+    by_path = {keystr(path): x for path, x in jax.tree.leaves_with_path(variables)}
+    plan = replace(
+        reader.plan(),
+        decays={path: reader.decays(x) for path, x in by_path.items()},
+        catches_up=checks.flag(OP, "catch_up", catch_up),
+    )
     rate, count = _rate_and_count(reader, learning_rate, step)
-
-    leaves = jax.tree.leaves_with_path(variables)
-    tx = plan.optimizer(rate, {jax.tree_util.keystr(path): reader.decays(x) for path, x in leaves})
-    state = _carry(reader, plan, variables, tx.init(params), count)
-    if clips := plan.clipping():
-        return optax.chain(*clips, tx), params, (*(clip.init(params) for clip in clips), state)
-    return tx, params, state
+    resumed = plan.build(rate, partial(_carry, reader, plan, by_path, count))
+    return plan.build(rate), params, resumed.init(params)
 
 
 def _parameters(reader: Reader, variables: Tree) -> Tree:
@@ -65,7 +71,7 @@ def _parameters(reader: Reader, variables: Tree) -> Tree:
     seen: dict[int, str] = {}
 
     def copy(path: Any, variable: Any) -> jax.Array:
-        name = "variables" + jax.tree_util.keystr(path)
+        name = "variables" + keystr(path)
         if not is_variable(variable):
             wanted = "be a TensorFlow or Keras variable, or a plain list, tuple or dict of them"
             remedy = "Pass the variables themselves, such as `model.trainable_weights`"
@@ -142,17 +148,20 @@ def _position(step: np.ndarray) -> int:
     return int(step)
 
 
-def _carry(reader: Reader, plan: Plan, variables: Tree, state: Any, count: int) -> Any:
-    """A fresh `state` with the optimizer's count and slots in it."""
+def _carry(
+    reader: Reader, plan: Plan, by_path: dict[str, Any], count: int, state: Any, params: Tree
+) -> Any:
+    """A fresh `state` for `params`, with the optimizer's count and slots in it."""
+
+    def slot(name: str, path: Any, _: Any) -> jax.Array:
+        return jnp.array(reader.array(reader.slot(by_path[keystr(path)], name)))
+
     state = state._replace(count=jnp.asarray(min(count, 2**31 - 1), jnp.int32))
     if not reader.is_built():
         return state
-    leaves: Any
-    leaves, structure = jax.tree.flatten(variables)
     for ours, theirs in reader.recipe.slots.items():
         if getattr(state, ours) is not None:  # `vhat` and `mg` come with an option.
-            slots = [jnp.array(reader.array(reader.slot(x, theirs))) for x in leaves]
-            state = state._replace(**{ours: jax.tree.unflatten(structure, slots)})
+            state = state._replace(**{ours: jax.tree.map_with_path(partial(slot, theirs), params)})
     for ours, theirs in reader.recipe.scalars.items():
         state = state._replace(**{ours: jnp.full_like(getattr(state, ours), reader.number(theirs))})
     return reader.recipe.adjust(state, **plan.arguments)

@@ -1,15 +1,20 @@
 """From an optimizer's settings to its transform, whether they are live or from a config."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import optax
 
-from .._core.types import ScalarOrSchedule
+from .._core.types import ScalarOrSchedule, Tree
+from .._rows import catch_up
 from . import table
 from .refusal import refusal
-from .transforms import clip_by_leaf_norm, decay_before, rate_at
+from .transforms import clip_by_leaf_norm, decay_before, mask_for, rate_at
+
+Carry = Callable[[Any, Tree], Any]
+"""From a fresh state of the table's transform and its parameters, the state to start with."""
 
 _FLAGS = "nesterov", "amsgrad", "centered"
 _CLIPS = {
@@ -20,19 +25,27 @@ _CLIPS = {
 # What takes the place of each option that cannot be reproduced.
 _INSTEAD = {
     "use_ema": "average the weights with `optax.incremental_update`",
-    "gradient_accumulation_steps": "wrap the transform in `optax.MultiSteps`",
+    "gradient_accumulation_steps": "use `optax.MultiSteps`, with `iterations` divided by it",
     "loss_scale_factor": "multiply the loss by the factor and divide the gradients by it",
 }
 
 
 @dataclass
 class Plan:
-    """A row of the table, with plain numbers for the settings that it and its family name."""
+    """A row of the table, with all that it takes to build the transform.
+
+    Attributes:
+        settings: Plain numbers for the keys that the row and its family name.
+        decays: By path, whether weight decay applies. If this is empty, it applies everywhere.
+        catches_up: Whether row steps must follow the dense run.
+    """
 
     op: str
     family: table.Family
     recipe: table.Recipe
     settings: Mapping[str, Any]
+    decays: Mapping[str, bool] = field(default_factory=dict)
+    catches_up: bool = False
 
     def __post_init__(self) -> None:
         for option, instead in _INSTEAD.items():
@@ -50,16 +63,49 @@ class Plan:
             for ours, theirs in self.recipe.arguments.items()
         }
 
-    def optimizer(
-        self, rate: ScalarOrSchedule, decays: Mapping[str, bool] = {}
+    def build(
+        self, rate: ScalarOrSchedule, carry: Carry | None = None
     ) -> optax.GradientTransformation:
-        """The step that follows clipping. `decays` says by path where weight decay applies."""
+        """The whole transform. Its `init` passes each fresh state through `carry`, if given."""
         rate = self._decayed(rate)
-        tx = self.recipe.factory(learning_rate=rate, **self.arguments)
-        weight_decay = self.settings.get("weight_decay")
-        if not weight_decay or (decays and not any(decays.values())):
-            return tx
-        return decay_before(self.op, tx, rate, weight_decay, decays)
+        step = self.recipe.factory(learning_rate=rate, **self.arguments)
+        applies = not self.decays or any(self.decays.values())
+        weight_decay = (applies and self.settings.get("weight_decay")) or 0.0
+        if self.catches_up:
+            tx = self._catching_up(step, weight_decay, carry)
+        else:
+            tx = step
+            if weight_decay:
+                tx = decay_before(self.op, step, rate, weight_decay, self.decays)
+            if carry:
+                tx = tx._replace(init=lambda params: carry(step.init(params), params))
+        clips = self.clipping()
+        return optax.chain(*clips, tx) if clips else tx
+
+    def _catching_up(
+        self, step: optax.GradientTransformation, weight_decay: float, carry: Carry | None
+    ) -> optax.GradientTransformation:
+        remedy = "Leave `catch_up` out, and take dense steps with `apply_gradients`"
+        if not getattr(step, "idle", None):
+            wanted = "be used with Adam, AdamW, SGD, momentum, RMSprop or Adagrad"
+            raise ValueError(refusal(self.op, "catch_up", wanted, "another optimizer", remedy))
+
+        def wrapped(weight_decay: float) -> optax.GradientTransformation:
+            try:
+                tx: Any = catch_up(step, weight_decay)
+            except ValueError as error:
+                raise ValueError(f"{self.op}: {error}. {remedy}.") from None
+            if not carry:
+                return tx
+            return tx._replace(init=lambda x: tx.init(x, carry(step.init(x), x)))
+
+        def labels(params: Tree) -> Tree:
+            mask = mask_for(self.op, params, self.decays)
+            return jax.tree.map(lambda decays: "decayed" if decays else "excluded", mask)
+
+        if not weight_decay or all(self.decays.values()):
+            return wrapped(weight_decay)
+        return optax.partition({"decayed": wrapped(weight_decay), "excluded": wrapped(0.0)}, labels)
 
     def clipping(self) -> list[optax.GradientTransformation]:
         """What happens to the gradients before the step, in order."""

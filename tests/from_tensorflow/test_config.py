@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxapply._from_tensorflow import from_keras_config
+import jaxapply as ja
 
 
 def entry(name, **settings):
@@ -47,7 +47,7 @@ def wrapped(kind, **content):
 )
 def test_two_steps_by_pencil(config, expected):
     before = copy.deepcopy(config)
-    tx, weight = from_keras_config(config), jnp.ones(())
+    tx, weight = ja.from_keras_config(config), jnp.ones(())
     state = tx.init(weight)
     for _ in range(2):
         updates, state = tx.update(jnp.float32(2), state, weight)
@@ -84,4 +84,4 @@ def test_two_steps_by_pencil(config, expected):
 )
 def test_refused_by_name(config, error, words):
     with pytest.raises(error, match=f"^from_keras_config: .*{words}"):
-        from_keras_config(config)
+        ja.from_keras_config(config)

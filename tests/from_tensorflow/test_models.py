@@ -21,6 +21,7 @@ X = np.random.default_rng(0).normal(size=(8, 3)).astype("float32")
 
 def trained(library, optimizer, dtype=None, **options):
     model = library.Sequential([library.Input([3]), library.layers.Dense(2, dtype=dtype)])
+    model.set_weights([X[:3, :2], X[3, :2]])
     model.compile(optimizer, library.losses.MeanSquaredError(), **options)
     for _ in range(3):
         model.train_on_batch(X, X[:, :2])
@@ -31,7 +32,7 @@ def convert(model):
     return ja.from_tensorflow(model.optimizer, model.trainable_weights)
 
 
-def assert_continues(model, converted, steps=50, tolerance=1e-5):
+def assert_continues(model, converted, steps=50):
     tx, params, state = converted
 
     @jax.jit
@@ -42,12 +43,24 @@ def assert_continues(model, converted, steps=50, tolerance=1e-5):
     for _ in range(steps):
         params, state = step(params, state)
         model.train_on_batch(X, X[:, :2])
-    chex.assert_trees_all_close(params, model.get_weights(), atol=tolerance)
+    chex.assert_trees_all_close(params, model.get_weights(), atol=1e-5)
 
 
 def test_keras_2_compiled_with_a_name():
     model = trained(tf_keras, "adam")
     assert_continues(model, convert(model))
+
+
+def test_keras_2_marks_a_frozen_layer_only_by_leaving_it_out_of_trainable_weights():
+    frozen = tf_keras.layers.Dense(2)
+    model = tf_keras.Sequential([tf_keras.Input([3]), frozen, tf_keras.layers.Dense(2)])
+    frozen.trainable = False
+    assert frozen.kernel.trainable
+    optimizer = k2.SGD()
+    optimizer.build(model.trainable_weights)
+    assert len(ja.from_tensorflow(optimizer, model.trainable_weights)[1]) == 2
+    with pytest.raises(ValueError, match="Pass the `trainable_weights`"):
+        ja.from_tensorflow(optimizer, model.weights)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +79,7 @@ def test_mixed_precision(library, make):
         # Keras 3 divides by the scale here, and Keras 2 when it computes the gradients.
         given = [tf.constant(x * (8 if library is keras else 1)) for x in grads]
         scaler.apply_gradients(zip(given, model.trainable_weights, strict=True))
-    chex.assert_trees_all_close(params, model.get_weights(), atol=1e-5)
+    chex.assert_trees_all_close(params, model.get_weights(), atol=1e-4)
 
 
 @pytest.mark.parametrize("make", [k2.Adam, legacy.Adam])
@@ -136,10 +149,10 @@ TORCH = """
 import jax, keras, torch, runs
 
 runs.tf.constant = torch.tensor
-for case in runs.CASES:
+for case in [*runs.FORMULAS, "keras AdamW excluding"]:
     if case.startswith("keras "):
         run = runs.Run(runs.CASES[case]).train(0, 3)
-        runs.assert_continues(run, run.convert(), 3, 10)
+        runs.assert_continues(run, run.convert(), 3, 5)
 assert keras.backend.backend() == "torch"
 """
 

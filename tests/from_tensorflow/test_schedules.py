@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from runs import SCHEDULE, Run, assert_continues, k2, k3, legacy, tf
 
-from jaxapply._from_tensorflow import from_keras_config
+import jaxapply as ja
 
 pytestmark = pytest.mark.tensorflow
 
@@ -48,7 +48,7 @@ def test_every_step_has_the_rate_that_keras_gives(module, case):
     steps = [*range(130), 100_000]
     theirs = [float(schedule(tf.constant(step))) for step in steps]
     run = Run(lambda: module.SGD(schedule))
-    for tx in run.convert()[0], from_keras_config(module.serialize(run.optimizer)):
+    for tx in run.convert()[0], ja.from_keras_config(module.serialize(run.optimizer)):
         with jax.numpy_dtype_promotion("strict"):
             np.testing.assert_allclose(rates(tx, steps), theirs, rtol=1e-5, atol=1e-7)
 

@@ -1,6 +1,7 @@
 """`from_keras_config` on what Keras really writes."""
 
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from runs import CASES, FAMILIES, Run, assert_continues, gradient, k2, k3, legacy, tf_keras
 
-from jaxapply._from_tensorflow import from_keras_config
+import jaxapply as ja
 
 pytestmark = pytest.mark.tensorflow
 
@@ -19,13 +20,14 @@ def serialize(optimizer, **options):
 
 
 def assert_follows(run, config, steps):
-    tx, params = from_keras_config(config), jax.tree.map(jnp.array, run.weights())
+    tx, params = ja.from_keras_config(config), jax.tree.map(jnp.array, run.weights())
     assert_continues(run, (tx, params, tx.init(params)), 0, steps)
 
 
-# A config does not record `exclude_from_weight_decay` or `adaptive_epsilon`.
+# A config does not record `exclude_from_weight_decay` or `adaptive_epsilon`. Keras 2 shares most
+# rows of the table with Keras 3.
 @pytest.mark.parametrize(
-    "case", [x for x in CASES if not any(y in x for y in ("v1", "excluding", "adaptive"))]
+    "case", [x for x in CASES if not re.search("v1|excluding|adaptive|keras2 [SRFN]", x)]
 )
 def test_a_config_gives_the_steps_of_its_optimizer(case):
     run = Run(CASES[case])
@@ -55,7 +57,7 @@ def test_missing_keys_take_the_defaults_of_keras(family, name):
     for scale in 1, 1e-7:
         grads = jax.tree.map(np.float32(scale).__mul__, gradient(run.weights(), 0))
         results = []
-        for tx in from_keras_config(full), from_keras_config(bare):
+        for tx in ja.from_keras_config(full), ja.from_keras_config(bare):
             results.append(tx.update(grads, tx.update(grads, tx.init(params), params)[1], params))
         for theirs, ours in zip(*map(jax.tree.leaves, results), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-6)

@@ -1,0 +1,68 @@
+"""With `catch_up=True`, row steps continue a run that TensorFlow takes on the whole table."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from runs import CASES, TARGETS, Run, gap, k2, k3, tf
+
+import jaxapply as ja
+
+pytestmark = pytest.mark.tensorflow
+
+# Adam's epsilon is at its default, since `catch_up` only approximates a large one.
+RUNS = {
+    "keras2 Adam": lambda: k2.Adam(0.05, clipvalue=0.3),
+    "keras AdamW cosine": lambda: k3.AdamW(k3.schedules.CosineDecay(0.05, 80), 0.3, clipnorm=0.6),
+    **{
+        case: CASES[case]
+        for case in (
+            "keras2 AdamW",
+            "keras AdamW excluding",
+            "keras SGD nesterov",
+            "keras2 RMSprop centered momentum",
+            "legacy RMSprop centered",
+            "legacy decay",
+        )
+    },
+}
+# The last row is never used again.
+BATCHES = np.random.default_rng(0).integers(5, size=(50, 2))
+
+
+@pytest.mark.parametrize("case", RUNS)
+def test_row_steps_continue_the_dense_run(case):
+    run = Run(RUNS[case]).train(0, 7)
+    tx, params, state = run.convert(catch_up=True)
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(params))
+
+    @jax.jit
+    def step(params, state, ids, targets):
+        rows = ja.select_rows(params, {"table": ids}, state)
+
+        def loss(small):
+            errors = small["table"][rows.ids["table"]] - targets
+            return ((errors**2).sum() + (small["bias"] ** 2).sum()) / 2
+
+        return ja.update_rows(tx, jax.grad(loss)(rows.params), state, params, rows)
+
+    for i, ids in enumerate(BATCHES):
+        targets = np.float32(TARGETS["table"][i, :2])
+        params, state = step(params, state, ids, targets)
+        weights, table = run.weights(), np.zeros((6, 2), np.float32)
+        np.add.at(table, ids, weights["table"][ids] - targets)
+        run.apply({"bias": tf.constant(weights["bias"]), "table": tf.constant(table)})
+    assert gap(ja.settle(params, state)[0], run.weights()) < 1e-4
+
+
+@pytest.mark.parametrize("case", ["keras Lion", "keras Nadam", "keras2 Adam adaptive_epsilon"])
+def test_what_cannot_catch_up_is_refused(case):
+    with pytest.raises(ValueError, match=r"^from_tensorflow: .*Leave `catch_up` out"):
+        Run(CASES[case]).convert(catch_up=True)
+
+
+def test_a_config_without_clipping_or_decay_can_be_wrapped():
+    tx = ja.catch_up(ja.from_keras_config({"class_name": "SGD"}), weight_decay=1.0)
+    params = jnp.ones(2)
+    np.testing.assert_allclose(tx.update(params, tx.init(params), params)[0], -0.02)
