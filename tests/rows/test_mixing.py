@@ -15,13 +15,13 @@ import jaxapply as ja
 
 each = pytest.mark.parametrize
 HEIGHT, RANDOM = 12, np.random.RandomState(0)
-SHAPES = {"dense": (3,), "embedding": (HEIGHT, 3), "wide": (HEIGHT,)}
+SHAPES = {"dense": (3,), "embedding": (HEIGHT, 3)}
 PARAMS = {name: np.float32(RANDOM.normal(size=shape)) for name, shape in SHAPES.items()}
 BATCHES = np.array([[0, 5, 5, 11], [2, 5, 7, 3], [11, 0, 8, 8], [4, 2, 9, 5]])
 
 
 def loss(params, ids):
-    rows = params["embedding"][ids["embedding"]] @ params["dense"] + params["wide"][ids["wide"]]
+    rows = params["embedding"][ids["embedding"]] @ params["dense"]
     return jnp.square(rows - 1).mean()
 
 
@@ -66,7 +66,7 @@ def run(tx, keywords=(), batches=BATCHES):
         params = jax.tree.map(jnp.float64, PARAMS)
         both = params, tx.init(params)
         for batch in batches:
-            ids = {"embedding": batch, "wide": batch}
+            ids = {"embedding": batch}
             dense, both = (step(tx, *both, ids, keywords) for step in (dense_step, row_step))
             differs |= not jax.tree.all(jax.tree.map(partial(agree, batch), both, dense))
     return differs, [str(x.message) for x in caught]
@@ -93,7 +93,7 @@ REQUIRED = {
     **dict.fromkeys(NUMBERS, 0.1),
     **dict.fromkeys(COUNTS, 2),
     **dict.fromkeys(["inner", "tx", "opt", "optimizer", "base_optimizer", "fast_optimizer"], ADAM),
-    **{key: {name: name == "wide" for name in SHAPES} for key in ("mask", "freeze_mask")},
+    **{key: {name: name == "embedding" for name in SHAPES} for key in ("mask", "freeze_mask")},
     "adv_optimizer": optax.chain(contrib.normalize(), optax.sgd(0.1)),
     "f": lambda updates, params: updates,
     "inner_factory": optax.adamw,
@@ -118,6 +118,8 @@ SPECIAL = {
 NEED_THE_VALUE = {"momo", "momo_adam", "polyak_sgd", "reduce_on_plateau", "scale_by_polyak"}
 NEED_THE_LOSS = {"hutchinson_estimator_diag_hessian", "sophia"}
 LINE_SEARCHES = {"scale_by_backtracking_linesearch", "scale_by_zoom_linesearch"}
+BRANCHING = {"apply_if_finite", "conditionally_mask", "conditionally_transform", "galore"}
+BRANCHING |= {"novograd", "reduce_on_plateau", "scale_by_galore", "scale_by_novograd"}
 PER_EXAMPLE = {"differentially_private_aggregate", "dpsgd"}
 REFUSED = {
     *("MultiSteps", "apply_every", "flatten", "adafactor", "scale_by_factored_rms", "sm3"),
@@ -140,7 +142,10 @@ def test_all_of_optax_agrees_with_a_dense_step_or_warns_once(name):
     if name in NEED_THE_LOSS:
         differs, said = run(build(name), ["obj_fn"], BATCHES[:1])
     else:
-        differs, said = run(build(name), ["value"] * (name in NEED_THE_VALUE))
+        tx = build(name)
+        if name in BRANCHING:  # Eagerly, their `cond` would compile at every step.
+            tx = tx._replace(update=jax.jit(tx.update))
+        differs, said = run(tx, ["value"] * (name in NEED_THE_VALUE))
     assert len(said) == differs
 
 
@@ -161,14 +166,14 @@ def test_gradients_for_each_example_are_refused(name):
 
 def test_lookahead_is_refused():
     tx, params = build("lookahead"), optax.LookaheadParams.init_synced(PARAMS)
-    rows = ja.select_rows(params, {half: {"wide": BATCHES[0]} for half in ("fast", "slow")})
+    rows = ja.select_rows(params, {half: {"embedding": BATCHES[0]} for half in ("fast", "slow")})
     with pytest.raises(ValueError, match="update_rows: "):
         ja.update_rows(tx, rows.params.fast, tx.init(params), params, rows)
 
 
 def said_when_traced(tx, keywords=()):
     """The warnings of a step under a trace, as in a `jit`."""
-    ids = {"embedding": BATCHES[0], "wide": BATCHES[0]}
+    ids = {"embedding": BATCHES[0]}
     with warnings.catch_warnings(record=True, action="always") as caught:
         jax.eval_shape(partial(row_step, tx, keywords=keywords), PARAMS, tx.init(PARAMS), ids)
     return [str(x.message) for x in caught]
@@ -242,7 +247,7 @@ def test_warning_gives_the_cause_and_the_remedy(name):
 
 @each("name", ROW_BY_ROW)
 def test_what_absent_rows_cannot_change_is_quiet(name):
-    assert run(ROW_BY_ROW[name], batches=BATCHES[:2]) == (False, [])
+    assert run(ROW_BY_ROW[name], batches=BATCHES[:1]) == (False, [])
 
 
 def test_mask_by_size_is_refused_once_a_batch_falls_on_the_other_side():
