@@ -24,6 +24,7 @@ from .atomic import Atomic
 from .cell import Cell, debugging
 
 _CHECKS = {dense_call, sparse_call, assign_call, scatter_call}
+_TENSORS = {"grad", "delta", "indices"}
 _SMALL = 2**14
 """Elements. Under `jit` an attempt is wasted, and keeps the old arrays alive with the program."""
 
@@ -34,17 +35,20 @@ def shortcut(
     """Runs `check(op, how, *cells, **operands)` in place if it can. Returns whether it did."""
     if check not in _CHECKS or how == "div" or math.prod(cells[0].shape) > _SMALL or debugging():
         return False
-    flags, numbers = {}, {}
+    flags = {}
+    numbers: dict[str, Any] = {}
     for name, x in operands.items():
         if type(x) is bool:
             flags[name] = x
         elif type(x) is float or (isinstance(x, Array) and not isinstance(x, Tracer)):
             numbers[name] = x
+        elif isinstance(x, (int, np.floating)) and type(how) is Rule and name not in _TENSORS:
+            numbers[name] = float(x)  # So that the type of a hyperparameter never forces a retrace.
         elif type(x) is np.ndarray and x.dtype == cells[0].dtype:
             numbers[name] = x.copy()  # The caller may refill it before JAX has read it.
         else:
             return False
-    if type(how) is Rule and not _within_limits(how, operands):
+    if type(how) is Rule and not _within_limits(how, operands | numbers):
         return False
     if "indices" in numbers and not _are_rows(numbers["indices"], cells[0].shape):
         return False

@@ -257,3 +257,12 @@ def test_jax_arrays_are_checked_like_any_other(case):
             assert actual.partition(", got")[0] == expected.partition(", got")[0]
         else:
             np.testing.assert_allclose(actual, expected, 1e-5, 1e-6)
+
+
+def test_new_hyperparameters_do_not_trace_again():
+    var, grad = ja.Ref([1.0]), jnp.ones(1)
+    raw_ops.ResourceApplyGradientDescent(var=var, alpha=0.5, delta=grad)
+    with jax.no_tracing():
+        for alpha in 0.25, 2, np.float32(4), np.float64(8):
+            raw_ops.ResourceApplyGradientDescent(var=var, alpha=alpha, delta=grad)
+    assert var.numpy() == -13.75
