@@ -40,8 +40,8 @@ def round_randomly(x: Array, dtype: Any, key: Array) -> Array:
 
 
 def along_rows(x: Array, table: Array) -> Array:
-    """`x`, with one entry for each row of `table`, shaped to broadcast against it."""
-    return jnp.expand_dims(x, range(x.ndim, table.ndim))
+    """`x`, a scalar or one entry for each row of `table`, shaped to broadcast against it."""
+    return jnp.expand_dims(x, range(1, table.ndim)) if x.ndim else x
 
 
 def mix(average: Array, sample: Array, decay: Array) -> Array:

@@ -175,8 +175,8 @@ def lags(op: str, params: Tree, opt_state: Any) -> dict[int, Lag]:
 def settle(params: Tree, opt_state: optax.OptState) -> tuple[Tree, optax.OptState]:
     """Brings every row that `catch_up` covers up to date. Returns `(params, opt_state)`.
 
-    Call it before you evaluate or export the weights. It makes one pass over each table, and
-    needs no memory in a `jit` that donates both arguments. Training may go on from the old pair
+    Call it before you evaluate or export the weights. It makes one pass over each table; to save
+    memory, call it in a `jit` that donates both arguments. Training may go on from the old pair
     or the new one, with the same result, but not from one half of each.
 
     Args:

@@ -231,6 +231,12 @@ def test_no_scratch_grows_with_the_table():
     assert scratch(step, state, np.arange(0, HEIGHT, HEIGHT // 64)) < LITTLE
 
 
+def test_settling_copies_no_table():
+    params = jax.ShapeDtypeStruct((HEIGHT, 64), jnp.float32)
+    state = params, jax.eval_shape(adamw().init, params)
+    assert scratch(lambda both: ja.settle(*both), state) < 64 * HEIGHT  # A quarter of the table.
+
+
 @each("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_rows_selected_without_the_state_are_refused(wrap):
     tx, rows = adamw(), wrap(ja.select_rows)(PARAMS, {"table": IDS[0]})
