@@ -1,5 +1,6 @@
 """Reads and writes rows of a table, on one device or sharded over many."""
 
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -22,12 +23,25 @@ def narrow(ids: Array, height: int) -> Array:
 
 def replicate(x: Array, table: Array) -> Array:
     """Puts a batch-sized `x` whole on each device of `table`, so that the table never moves."""
+    return _constrain(x, table, PartitionSpec(), PartitionSpec())
+
+
+def by_columns(rows: Array, table: Array) -> Array:
+    """Like `replicate` for a batch of rows, but each row stays split as those of `table` are."""
+    free = [PartitionSpec.UNCONSTRAINED] * (rows.ndim - 1)
+    return _constrain(rows, table, _columns(table), PartitionSpec(None, *free))
+
+
+def _columns(table: Array) -> PartitionSpec:
+    return PartitionSpec(None, *tuple(jax.typeof(table).sharding.spec)[1:])
+
+
+def _constrain(x: Array, table: Array, explicit: PartitionSpec, automatic: PartitionSpec) -> Array:
     for mesh in jax.typeof(table).sharding.mesh, jax.typeof(x).sharding.mesh:
-        everywhere = NamedSharding(mesh, PartitionSpec())
         if mesh.explicit_axes:
-            return jax.sharding.reshard(x, everywhere)
+            return jax.sharding.reshard(x, NamedSharding(mesh, explicit))
         if mesh.auto_axes:
-            return jax.lax.with_sharding_constraint(x, everywhere)
+            return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, automatic))
     return x
 
 
@@ -50,46 +64,51 @@ def vary_like(x: Array, *models: Array) -> Array:
     return jax.lax.pcast(x, tuple(frozenset().union(*others) - own), to="varying")
 
 
-def take(table: Array, index: Index, mode: str = "clip") -> Array:
-    """The rows at `index`. An entry that addresses nothing reads some row, or with "fill" zeros."""
-    rows = table.at[index].get(
-        mode=mode,
-        fill_value=0,
-        wrap_negative_indices=False,
-        out_sharding=_out_sharding(table, PartitionSpec()),
-    )
-    return replicate(rows, table)
+def take(table: Array, index: Index) -> Array:
+    """The rows at `index`, replicated. An entry that addresses nothing reads some row."""
+    return replicate(_read(table, index, PartitionSpec(), mode="clip"), table)
 
 
-def put(table: Array, index: Index, rows: Array, how: str = "set", **options: Any) -> Array:
+def put(table: Array, index: Index, rows: Array, how: str = "set") -> Array:
     """The table with `rows` written at `index` by `how`, a method of `Array.at`."""
-
-    def write(table: Array, index: Index, rows: Array) -> Array:
-        return getattr(table.at[index], how)(
-            rows, mode="drop", wrap_negative_indices=False, **options
-        )
-
-    rows = replicate(rows, table)
-    if sharding := _out_sharding(table):
-        return jax.sharding.auto_axes(write, out_sharding=sharding)(table, index, rows)
-    return write(table, index, rows)
+    return _write(table, index, replicate(rows, table), how)
 
 
+@partial(jax.jit, static_argnums=2)
 def take_or_zero(table: Array, ids: Array, depth: int = 1) -> Array:
     """The rows at `ids`, which count through the first `depth` axes, and zeros for -1."""
 
     def plain(table: Array, ids: Array) -> Array:
-        return take(jax.lax.collapse(table, 0, depth), (ids,), "fill")
+        flat = jax.lax.collapse(table, 0, depth)
+        return by_columns(_read(flat, (ids,), _columns(flat), mode="fill", fill_value=0), flat)
 
     return _native.take(plain, table, ids)
 
 
+@jax.jit
 def put_distinct(table: Array, ids: Array, rows: Array, *readers: Array) -> Array:
     """The table with `rows` at `ids`, which differ or are -1. `readers` were taken from it."""
 
     def plain(table: Array, ids: Array, rows: Array) -> Array:
         ids = jnp.where(ids < 0, ~jnp.arange(ids.size, dtype=ids.dtype), ids)  # Now all differ.
         flat = jax.lax.collapse(table, 0, table.ndim - rows.ndim + 1)
-        return put(flat, (ids,), rows, unique_indices=True).reshape(table.shape)
+        return _write(flat, (ids,), by_columns(rows, flat), "set", unique_indices=True).reshape(
+            table.shape
+        )
 
     return _native.put(plain, table, ids, rows.astype(table.dtype), *readers)
+
+
+def _read(table: Array, index: Index, spec: PartitionSpec, **options: Any) -> Array:
+    sharding = _out_sharding(table, spec)
+    return table.at[index].get(wrap_negative_indices=False, out_sharding=sharding, **options)
+
+
+def _write(table: Array, index: Index, rows: Array, how: str, **options: Any) -> Array:
+    def write(table: Array, index: Index, rows: Array) -> Array:
+        method = getattr(table.at[index], how)
+        return method(rows, mode="drop", wrap_negative_indices=False, **options)
+
+    if sharding := _out_sharding(table):
+        return jax.sharding.auto_axes(write, out_sharding=sharding)(table, index, rows)
+    return write(table, index, rows)

@@ -1,5 +1,7 @@
 """Finds the repeats in a batch of indices, in time and memory that depend on the batch alone."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +13,14 @@ from .indexing import Index, vary_like
 _GOLDEN, _MIXER = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
 
 
+@partial(jax.jit, static_argnums=1)
 def distinct(ids: Array, room: int) -> tuple[Array, Array]:
     """The distinct ids in order of appearance, padded with -1 to `room`, and each id's place there.
 
-    An id of -1 has the place -1.
+    An id of -1 has the place -1. Both paths give the same order, since a derivative may mix them.
     """
+    if not len(ids):
+        return jnp.full(room, -1, jnp.int32), ids
 
     def plain(ids: Array) -> list[Array]:
         leader, positions = leaders((ids,)), jnp.arange(len(ids), dtype=jnp.int32)

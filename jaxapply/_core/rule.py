@@ -53,6 +53,7 @@ class Rule:
         kinds: "f" for floating variables, "fc" if complex ones work too.
         reads_var: `apply` takes the variable before `grad`, and returns the new one for `update`.
         limits: Given the flags, the ranges that the op enforces.
+        entangled: The slots share work or read one another, so XLA would copy them.
         rowwise: The slots have one entry for each row, and are at least float32.
         idle: From the settings of `apply`, what it does with a zero gradient.
     """
@@ -64,6 +65,7 @@ class Rule:
     kinds: str = "f"
     reads_var: bool = False
     limits: Callable[..., Limits] = lambda **flags: {}
+    entangled: bool = False
     rowwise: bool = False
     idle: Callable[..., Idle] | None = None
 

@@ -208,5 +208,9 @@ def _kernel(
         new = [rule.update(flags, hypers, var, old, grad) for (var, _, grad), old in pairs]
         return [x[1:] for x in new], [x[0] for x in new]
 
-    slots, updates = fuse(step, [slots for _, slots, _ in leaves])
+    # Optax adds the update in a second pass, and XLA can fuse its loops with the rest of a chain.
+    # So a native loop pays only where XLA would copy, as it does when a stored slot is rounded.
+    old = [slots for _, slots, _ in leaves]
+    copies = rule.entangled or any(x.dtype != wide(x.dtype) for x in jax.tree.leaves(old))
+    slots, updates = fuse(step, old) if copies else step(old)
     return count, [(update, *new) for update, new in zip(updates, slots, strict=True)]

@@ -35,7 +35,7 @@ def _from_new_slots(
 
 
 ADADELTA = Rule(_adadelta, ("accum", "accum_update"), squares=("accum", "accum_update"), kinds="fc")
-_FOR_OPTAX = replace(ADADELTA, apply=_from_new_slots)
+_FOR_OPTAX = replace(ADADELTA, apply=_from_new_slots, entangled=True)
 
 
 def apply_adadelta(

@@ -66,7 +66,9 @@ FTRL = Rule(
     reads_var=True,
     limits=_limits,
 )
-_FTRL_OR_REST = replace(FTRL, apply=_ftrl_or_rest, limits=lambda **flags: _limits(True))
+_FTRL_OR_REST = replace(
+    FTRL, apply=_ftrl_or_rest, entangled=True, limits=lambda **flags: _limits(True)
+)
 
 
 def apply_ftrl(

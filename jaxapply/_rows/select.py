@@ -12,10 +12,11 @@ from jax import Array
 from jax.tree_util import GetAttrKey, keystr
 
 from .._core import checks
-from .._core.indexing import narrow, replicate, shard_like, take
+from .._core.indexing import narrow, replicate, shard_like, take_or_zero
 from .._core.numerics import along_rows
-from .._core.repeats import leaders
+from .._core.repeats import distinct
 from .._core.types import DType, Tree
+from .devices import Place, is_split
 from .idle import Lag, lags, words
 
 _OP = "select_rows"
@@ -95,8 +96,9 @@ def select_rows(
             wanted = f"be floating or complex like `{name}`, which is {table.dtype}"
             raise TypeError(checks.must(_OP, "dtype", wanted, dtype))
         batches = [_checked_ids(*features[feature], len(table)) for feature in group]
-        origins[leaf], new_ids, too_large = _renumber(table, batches)
-        leaves[leaf] = _cut(table, origins[leaf], behind.get(leaf), dtype or table.dtype)
+        leaves[leaf], origins[leaf], new_ids, too_large = _select(
+            table, batches, behind.get(leaf), dtype or table.dtype
+        )
         renumbered |= dict(zip(group, new_ids, strict=True))
         out_of_range += too_large
     heights = CaughtUpHeights if behind.keys() & users else _Heights
@@ -144,39 +146,46 @@ def _check_static(name: str, value: Array) -> None:
         raise ValueError(checks.must(_OP, name, wanted, f"symbolic shape {value.shape}"))
 
 
-@jax.jit
-def _renumber(table: Array, batches: list[Array]) -> tuple[Array, list[Array], Array]:
-    height = len(table)
+@partial(jax.jit, static_argnums=3)
+def _select(
+    table: Array, batches: list[Array], lag: Lag | None, dtype: np.dtype
+) -> tuple[Array, Array, list[Array], Array]:
     flat = [replicate(batch, table).ravel() for batch in batches]
-    ids = jnp.concatenate([narrow(batch, height) for batch in flat])
-    too_large = sum(((x >= 0) & (narrow(x, height) < 0)).sum(dtype=jnp.int32) for x in flat)
-
+    # As an operand, the height lets tables of all heights share the compiled code.
+    ids, too_large = _narrowed(flat, len(table))
     # The small table is never as tall as the real one, so a full-size gradient is always noticed.
-    if len(ids) + 1 >= height:
-        positions = ids
-        origins = jnp.full(height + 1, -1, jnp.int32).at[ids].set(ids)
-    else:
-        leader = leaders((ids,)) if len(ids) else ids
-        positions = jnp.where(ids < 0, -1, leader)
-        leads = leader == jnp.arange(len(ids), dtype=jnp.int32)
-        origins = jnp.append(jnp.where(leads, ids, -1), np.int32(-1))
-
-    pieces = jnp.split(positions, np.cumsum([len(batch) for batch in flat])[:-1])
+    origins, places = distinct(ids, len(ids) + 1 if len(ids) + 1 < len(table) else len(table) + 1)
+    pieces = jnp.split(places, np.cumsum([len(batch) for batch in flat])[:-1])
     renumbered = [
         shard_like(piece.reshape(batch.shape), batch)
         for piece, batch in zip(pieces, batches, strict=True)
     ]
-    return origins, renumbered, jnp.asarray(too_large)
+
+    if lag is None:
+        rows = take_or_zero(table, origins).astype(dtype)
+    else:
+        place = Place(origins, [table, lag.stamps, *lag.slots.values()])
+        rows = lag.select(place.take).weights(place.take(table)).astype(dtype)
+        rows = place.collect(unless_padding(place.origins, rows, 0))
+    # A device that has the whole batch needs whole rows.
+    return (
+        rows if any(map(is_split, batches)) else replicate(rows, table),
+        origins,
+        renumbered,
+        too_large,
+    )
 
 
-@partial(jax.jit, static_argnums=3)
-def _cut(table: Array, origins: Array, lag: Lag | None, dtype: np.dtype) -> Array:
-    rows = take(table, (origins,))
-    if lag is not None:
-        rows = lag.select(lambda x: take(x, (origins,))).weights(rows)
-    return unless_padding(origins, rows.astype(dtype), 0)
+@jax.jit
+def _narrowed(batches: list[Array], height: int) -> tuple[Array, Array]:
+    ids = [narrow(batch, height) for batch in batches]
+    too_large = sum(
+        ((x >= 0) & (y < 0)).sum(dtype=jnp.int32) for x, y in zip(batches, ids, strict=True)
+    )
+    return jnp.concatenate(ids), jnp.asarray(too_large)
 
 
+@jax.jit
 def unless_padding(origins: Array, rows: Array, padding: Any) -> Array:
     """`rows`, with `padding` in those that came from no row of the table."""
     return jnp.where(along_rows(origins >= 0, rows), rows, jnp.asarray(padding, rows.dtype))

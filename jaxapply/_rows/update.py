@@ -11,10 +11,10 @@ import optax
 from jax import Array
 
 from .._core import checks
-from .._core.indexing import put, replicate, take
 from .._core.types import Tree
 from .._native import fuse
 from .._step import add_updates, check_key
+from .devices import Place
 from .idle import lags
 from .mixing import warn_if_rows_mix
 from .probes import check_any_height, check_around_catch_up
@@ -74,25 +74,52 @@ def update_rows(
     check_any_height(tx, grads, rows.params, heights, extra_args)
     warn_if_rows_mix(tx, grads, rows.params, heights, extra_args)
     update = partial(tx.update, **extra_args)
+    # Any other argument may be shaped like the small tables, or be a function of them.
+    may_deal = not any(callable(x) or np.ndim(x) for x in jax.tree.leaves(extra_args))
 
     def step(both: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
         params, opt_state = both
         leaves, selected = jax.tree.leaves(params), jax.tree.leaves(rows.params)
+        state, structure = jax.tree.flatten(opt_state)
+        places = {
+            key: Place(
+                x,
+                [leaves[key], *(y for y, k in zip(state, owner, strict=True) if k == key)],
+                may_deal,
+            )
+            for key, x in origins.items()
+        }
         small = _replace(
-            params, {key: _read(leaves[key], x, selected[key]) for key, x in origins.items()}
+            params, {key: _widened(x.take(leaves[key]), selected[key]) for key, x in places.items()}
         )
 
         # Padding has a zero weight, a zero gradient and a fresh state, so it takes no step.
-        state, structure = jax.tree.flatten(opt_state)
         fresh_structure: Any
         fresh, fresh_structure = jax.tree.flatten(tx.init(small))
         if fresh_structure != structure:
             raise sized_by_height()
         small_state = [
-            x if key is None else _gather(x, origins[key], padding)
+            x if key is None else unless_padding(places[key].origins, places[key].take(x), padding)
             for x, key, padding in zip(state, owner, fresh, strict=True)
         ]
-        small_grads = _map(_silence, grads, rows.origins, rows.params, small, params)
+        keys = _replace(params, dict(enumerate(range(len(leaves)))))
+
+        def laid_out(grad: Any, key: int, small: Any) -> Any:
+            if grad is None:
+                return None
+            if (
+                getattr(grad, "dtype", None)
+                == jnp.result_type(selected[key])
+                != jnp.result_type(small)
+            ):
+                grad = grad.astype(jnp.result_type(small))  # The loss saw a cast of the parameters.
+            place = places.get(key)
+            return unless_padding(place.origins, place.spread(grad), 0) if place else grad
+
+        def written(old: Any, key: int | None, new: Any) -> Any:
+            return places[key].put(old, new, selected[key]) if key in places else new
+
+        small_grads = _map(laid_out, grads, keys, small)
         inputs = small_grads, jax.tree.unflatten(structure, small_state), small
         updates, new_state = update(*inputs)
         _check_structure(opt_state, new_state)
@@ -100,12 +127,15 @@ def update_rows(
             on_rows = [i for i, key in enumerate(owner) if key is not None]
             check_around_catch_up(update, *inputs, on_rows + [len(owner) + key for key in tables])
 
-        state = [
-            new if key is None else _scatter(x, origins[key], new)
-            for x, key, new in zip(state, owner, jax.tree.leaves(new_state), strict=True)
-        ]
+        state = list(map(written, state, owner, jax.tree.leaves(new_state)))
         stepped = add_updates(updates, small, params, rounding_key)
-        params = _map(_write, updates, rows.origins, stepped, params)
+        params = _map(
+            lambda update, *x: x[0] if update is None else written(*x),
+            updates,
+            params,
+            keys,
+            stepped,
+        )
         return params, jax.tree.unflatten(structure, state)
 
     return fuse(step, (params, opt_state))
@@ -150,31 +180,6 @@ def _map(function: Any, *trees: Tree) -> Tree:
     return jax.tree.map(function, *trees, is_leaf=lambda x: x is None)
 
 
-def _read(table: Array, origins: Array, selected: Array) -> Array:
-    """The rows as they are now, in the wider of their own dtype and the one that the loss saw."""
-    rows = _gather(table, origins, 0)
+def _widened(rows: Array, selected: Array) -> Array:
+    """`rows` in the wider of their own dtype and the one that the loss saw."""
     return rows.astype(selected.dtype) if selected.dtype.itemsize > rows.dtype.itemsize else rows
-
-
-def _silence(grad: Any, origins: Array | None, selected: Any, small: Array, table: Array) -> Any:
-    if grad is None:
-        return None
-    if getattr(grad, "dtype", None) == jnp.result_type(selected) != jnp.result_type(small):
-        grad = grad.astype(jnp.result_type(small))  # The loss saw a cast of the parameters.
-    return grad if origins is None else unless_padding(origins, replicate(grad, table), 0)
-
-
-def _write(update: Array | None, origins: Array | None, new: Array, param: Array) -> Array:
-    if update is None:
-        return param
-    return new if origins is None else _scatter(param, origins, new)
-
-
-@jax.jit
-def _gather(table: Array, origins: Array, padding: Array | int) -> Array:
-    return unless_padding(origins, take(table, (origins,)), padding)
-
-
-@jax.jit
-def _scatter(table: Array, origins: Array, rows: Array) -> Array:
-    return put(table, (origins,), rows.astype(table.dtype))
