@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import loops
-from .calls import gathering, putting
+from .calls import gathering, masking, putting
 from .fusion import with_loops
 from .primitive import either, staged
 
@@ -79,6 +79,14 @@ def put(
     return either(lambda *args: [plain(*args[:3])], putting, table, ids, rows, *readers)[0]
 
 
+def mask(plain: Callable[..., Array], table: Array, ids: Array, rows: Array) -> Array:
+    """`plain(ids, rows)`: the rows, with zeros where the id lies outside the table.
+
+    Under `fuse`, this and what feeds it visit each row once, and skip those outside.
+    """
+    return either(lambda _, *args: [plain(*args)], masking, table, ids, rows)[0]
+
+
 def in_order(
     plain: Callable[..., Any], once: Callable[..., Any], tables: Sequence[Array], *operands: Any
 ) -> Any:
@@ -108,6 +116,6 @@ def distinct(plain: Callable[[Array], Any], ids: Array) -> Any:
 
 def _distinct(jaxpr: Any) -> Callable[..., Any]:
     room = jaxpr.out_avals[0].size
-    buckets = jax.ShapeDtypeStruct((2 << room.bit_length(),), jnp.int32)
+    buckets = jax.ShapeDtypeStruct((2 * room, 2), jnp.int32)
     call = jax.ffi.ffi_call(loops.distinct(), [*jaxpr.out_avals, buckets])
     return lambda ids: call(ids)[:2]

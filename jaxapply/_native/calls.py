@@ -27,6 +27,10 @@ def putting(jaxpr: Any) -> None:
     """Marks `(table, ids, rows, *readers) -> table`, which becomes a loop with what feeds it."""
 
 
+def masking(jaxpr: Any) -> None:
+    """Marks `(table, ids, rows) -> rows`, which becomes a loop in the same way."""
+
+
 class Call:
     """The loop that computes `values`, and writes each result over the value that it `replaced`."""
 
@@ -34,7 +38,7 @@ class Call:
         self, graph: Graph, replaced: Mapping[Var, Var | None], values: Mapping[Var, bool]
     ) -> None:
         self.graph, self.results, self.replaced = graph, list(replaced), replaced
-        self.ids = graph.ids(self.results[0], putting)
+        self.ids = graph.ids(self.results[0], putting, masking)
         whole = shape(graph.content(self.results[0]))
         self.computed = sorted((x for x in values if values[x]), key=graph.position.__getitem__)
         self.sources: dict[Var, tuple[Access, Var]] = {}
@@ -47,6 +51,13 @@ class Call:
                     x,
                 )
         self.inputs = list(dict.fromkeys(self.sources.values()))
+        self.masks = bool(graph.ids(self.results[0], masking))
+        if (
+            self.masks
+            and (table := graph.operands(self.results[0])[0])
+            and ("table", table) not in self.inputs
+        ):
+            self.inputs.append(("table", table))
 
         # XLA gives a result the memory of an operand, and each result needs an operand of its own.
         self.aliases: dict[int, int] = {}
@@ -88,7 +99,9 @@ class Call:
         program, operands = self.program(), list(self.reads)
         width = _width(self.graph.content(self.results[0]))
         if self.ids:
-            name = loops.rows(program, width, "in order" if in_order else "update")
+            name = loops.rows(
+                program, width, "gather" if self.masks else "in order" if in_order else "update"
+            )
             operands += [x for x in gathered if self.graph.operands(x)[0] in self.replaced.values()]
         elif any(access == "row" for access, _ in self.inputs):
             name = loops.rows(program, width, "all")

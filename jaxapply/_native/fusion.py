@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .calls import Call, gathering, putting
+from .calls import Call, gathering, masking, putting
 from .graph import Graph, Var, dtype, reachable, shape
 
 
@@ -31,12 +31,17 @@ def with_loops(
     def shared(result: Var) -> list[Any]:
         if ids := graph.ids(result, putting):
             return [(ids, rounds[result], shape(graph.content(result)))]
-        return [(x, rounds[result]) for x in values([result]) if shape(x) == shape(result)]
+        return (
+            []
+            if graph.ids(result, masking)
+            else [(x, rounds[result]) for x in values([result]) if shape(x) == shape(result)]
+        )
 
     calls = [
         Call(graph, {x: replaced[x] for x in group}, values(group))
         for group in _connected(list(replaced), shared)
-        if len(group) > 1 or graph.ids(group[0], putting)  # For one dense result, XLA is as fast.
+        if len(group) > 1
+        or graph.ids(group[0], putting, masking)  # For one dense result, XLA is as fast.
     ]
     writer = {x: call for call in calls for x in call.results}
 
@@ -55,8 +60,9 @@ def with_loops(
 def _replaced(graph: Graph, replaces: Mapping[int, int]) -> dict[Var, Var | None]:
     """The results for loops to write, each with the value whose memory it takes, if any."""
     replaced: dict[Var, Var | None] = {}
-    for table in filter(lambda x: graph.ids(x, putting), graph.maker):
-        replaced[table] = graph.operands(table)[0]
+    for var in graph.maker:
+        if graph.ids(var, putting, masking):
+            replaced[var] = graph.operands(var)[0] if graph.ids(var, putting) else None
     for i, result in enumerate(graph.outputs):
         if result in graph.operations and i in replaces:
             old = graph.inputs[replaces[i]]

@@ -111,14 +111,14 @@ class Graph:
     def operands(self, var: Var) -> Sequence[Any]:
         return self.maker[var].invars if var in self.maker else ()
 
-    def ids(self, var: Var, rewrite: Any) -> Var | None:
-        """The ids at which a loop could gather these rows or put this table, as `rewrite` says."""
-        if _rewrite(self.maker.get(var)) is rewrite and has_rows(*self.operands(var)[:2]):
+    def ids(self, var: Var, *rewrites: Any) -> Var | None:
+        """The ids at which a loop could compute `var`, if it comes from one of these `rewrites`."""
+        if _rewrite(self.maker.get(var)) in rewrites and has_rows(*self.operands(var)[:2]):
             return self.operands(var)[1]
         return None
 
     def content(self, result: Var) -> Var:
-        """What a loop computes for `result`: all of it, or the rows that are put in it."""
+        """What a loop computes for `result`: all of it, or its rows at the ids."""
         return result if result in self.operations else self.operands(result)[2]
 
     def cone(self, results: Iterable[Var], written: Callable[[Var], bool]) -> dict[Var, bool]:

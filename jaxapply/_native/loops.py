@@ -71,7 +71,7 @@ def rows(program: Program, width: int, mode: Literal["all", "gather", "update", 
     """`program` on rows: "all" of them, or those of the ids in the first operand.
 
     "update" writes the tables at distinct ids, and "in order" at any ids, one after another. Both
-    skip an id outside the tables. "gather" writes a row for each id, of zeros if it lies outside.
+    skip an id outside the tables. "gather" has one result: a row for each id, or zeros for those.
     """
     f = Loop()
     emit = _body(f, program, int(mode != "all"))
@@ -112,14 +112,15 @@ def rows(program: Program, width: int, mode: Literal["all", "gather", "update", 
         with f.when((row := id_at(i)) < height):
             visit(i, row)
         if mode == "gather":
-            ((_, stride),) = tables
+            stride = width * jnp.dtype(program.dtype(program.outputs[0])).itemsize
             with f.when(row >= height):
                 _fill(gathered.at("i8", i * stride), 0, f.integer(stride))
 
     if mode != "in order":
         with f.each(f.start, f.stop) as i:
             step(i, _ahead(i, f.stop))
-        return f.register(lambda f: length(f.operand(0)), grain, longest)
+        # Short chunks, since padding gathers at the end and would leave some threads idle.
+        return f.register(lambda f: length(f.operand(0)), grain, grain)
 
     # Each thread reads all the ids, a block at a time, and steps those that hash into its range.
     count, own = length(f.operand(0)), f.local(f"[{_BLOCK} x i64]")
@@ -139,40 +140,41 @@ def rows(program: Program, width: int, mode: Literal["all", "gather", "update", 
 def distinct() -> str:
     """From ids, the distinct ones in order of appearance and then -1, and each id's place there.
 
-    A negative id has the place -1, as has any that finds no room. The third result is scratch: a
-    hash table of places, whose length is a power of two and greater than the first result's.
+    A negative id has the place -1, as has any that finds no room. The third result is scratch, and
+    taller than the first: a hash table of pairs, each an id and its place, or -1 twice.
     """
     f = Loop()
-    ids, (origins, places, buckets) = data(f.operand(0)), (data(f.result(i)) for i in range(3))
+    ids, (origins, places, pairs) = data(f.operand(0)), (data(f.result(i)) for i in range(3))
     room, slots = length(f.result(0)), length(f.result(2))
     _fill(origins, -1, room * 4)
-    _fill(buckets, -1, slots * 4)
-
-    def read(array: Value, i: Value) -> Value:
-        return array.at("i32", i).load("i32")
-
+    _fill(pairs, -1, slots * 8)
     found = f.variable(f.integer(0))
-    with f.each(f.start, f.stop) as i:
-        buckets.at("i32", _hash(read(ids, _ahead(i, f.stop)), slots)).prefetch()
-        key = read(ids, i)
-        bucket = f.variable(_hash(key, slots))
 
+    with f.each(f.start, f.stop) as i:
+        key, coming = (ids.at("i32", j).load("i32") for j in (i, _ahead(i, f.stop)))
+        pairs.at("i64", _hash(coming, slots)).prefetch()
+        slot = f.variable(_hash(key, slots))
+
+        # Whether an id is new cannot be predicted, so no branch depends on it.
         def taken_by_another() -> Value:
-            place = read(buckets, bucket.load("i64"))
-            taken = place.apply("icmp sge", 0)
-            return taken & read(origins, taken.where(place, 0).cast("zext", "i64")).apply(
-                "icmp ne", key
-            )
+            other = pairs.at("i64", slot.load("i64")).load("i32")
+            return (other ^ key).intrinsic("umin", other + 1) >= 1
 
         with f.as_long_as(taken_by_another):
-            bucket.store(bucket.load("i64") + 1 & slots - 1)
-        slot, count = buckets.at("i32", bucket.load("i64")), found.load("i64")
-        empty = slot.load("i32").apply("icmp slt", 0)
-        with f.when(empty & key.apply("icmp sge", 0) & (count < room)):
-            slot.store(count.cast("trunc", "i32"))
-            origins.at("i32", count).store(key)
-            found.store(count + 1)
-        places.at("i32", i).store(slot.load("i32"))
+            following = slot.load("i64") + 1
+            slot.store((following < slots).where(following, 0))
+        pair, count = pairs.at("i64", slot.load("i64")), found.load("i64")
+        fresh = (pair.load("i32") & (key ^ -1) & (count - room).cast("trunc", "i32")) >> 31
+        unless_fresh = fresh - 1
+        pair.store(pair.load("i32") & (key | unless_fresh))
+        place = pair.at("i32", 1).load("i32") & (count.cast("trunc", "i32") | unless_fresh)
+        pair.at("i32", 1).store(place)
+        places.at("i32", i).store(place)
+        found.store(count + fresh.cast("zext", "i64"))
+    with f.each(f.start, f.stop) as i:
+        place = places.at("i32", i).load("i32").cast("sext", "i64")
+        with f.when(place < room):
+            origins.at("i32", place).store(ids.at("i32", i).load("i32"))
     return f.register(lambda f: length(f.operand(0)))
 
 

@@ -16,6 +16,7 @@ from .._core.indexing import narrow, replicate, shard_like, take_or_zero
 from .._core.numerics import along_rows
 from .._core.repeats import distinct
 from .._core.types import DType, Tree
+from .._native import fuse, mask
 from .devices import Place, is_split
 from .idle import Lag, lags, words
 
@@ -161,12 +162,11 @@ def _select(
         for piece, batch in zip(pieces, batches, strict=True)
     ]
 
-    if lag is None:
-        rows = take_or_zero(table, origins).astype(dtype)
-    else:
-        place = Place(origins, [table, lag.stamps, *lag.slots.values()])
-        rows = lag.select(place.take).weights(place.take(table)).astype(dtype)
-        rows = place.collect(unless_padding(place.origins, rows, 0))
+    rows = (
+        take_or_zero(table, origins).astype(dtype)
+        if lag is None
+        else _caught_up(table, origins, lag, dtype)
+    )
     # A device that has the whole batch needs whole rows.
     return (
         rows if any(map(is_split, batches)) else replicate(rows, table),
@@ -174,6 +174,16 @@ def _select(
         renumbered,
         too_large,
     )
+
+
+def _caught_up(table: Array, origins: Array, lag: Lag, dtype: np.dtype) -> Array:
+    place = Place(origins, [table, lag.stamps, *lag.slots.values()])
+
+    def read(table: Array) -> Array:
+        rows = lag.select(place.take).weights(place.take(table)).astype(dtype)
+        return mask(partial(unless_padding, padding=0), table, place.origins, rows)
+
+    return place.collect(fuse(read, table))
 
 
 @jax.jit
