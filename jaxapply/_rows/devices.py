@@ -20,8 +20,8 @@ class Place:
 
     def __init__(self, origins: Array, tables: Sequence[Array], may_deal: bool = True) -> None:
         self.origins, self._table = origins, tables[0]
-        axes = {tuple(_spec(x))[:1] for x in tables}
-        ((self._axes,),) = axes if may_deal and len(axes) == 1 else [(None,)]
+        axes = {_spec(x)[0] for x in tables}
+        self._axes: Any = axes.pop() if may_deal and len(axes) == 1 else None
         if self._axes:
             self.origins = self._on_each(self._own, PartitionSpec(self._axes), origins, self._table)
 

@@ -1,11 +1,8 @@
-"""Traces an optimizer on stand-ins, to refuse the uses that would go wrong without a sign."""
+"""Refuses the transforms around a `catch_up` that would make it go wrong without a sign."""
 
-import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from collections.abc import Callable, Collection
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -15,35 +12,9 @@ from .._core import checks
 from .._core.types import Tree
 from .catch_up import Echo
 from .idle import is_state
-from .mixing import _trace
-from .state import sized_by_height
 
 _OP = "update_rows"
 _PASS_THROUGH = optax.PartitionState, optax.MaskedState, optax.ApplyIfFiniteState, dict
-_ALIKE: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
-
-
-def check_any_height(
-    tx: Any, grads: Tree, small: Tree, heights: Mapping[int, int], extra_args: Mapping[str, Any]
-) -> None:
-    """Refuses a `tx` that takes another course on the full tables than on the small ones.
-
-    A label or mask that goes by size leaves no other mark if its branches have no state. The
-    arguments are those of `warn_if_rows_mix`, and each `tx` and model is traced once.
-    """
-    passed: set[Any] = set()
-    with contextlib.suppress(TypeError):  # Not every callable can be a weak key.
-        passed = _ALIKE.setdefault(tx.update, passed)
-    leaves = jax.tree.leaves(small)
-    taller = {key: len(leaves[key]) + 1 for key in heights}
-    model = jax.tree.structure(grads), *heights.items(), *taller.values()
-    if heights and model not in passed:
-        step_at = partial(_trace, tx, grads, small, extra_args)
-        actual, full = step_at({}).formula, step_at(heights).formula
-        # What changes with every height, such as a mean, is arithmetic and not a choice.
-        if actual and full and actual != full and step_at(taller).formula == actual:
-            raise sized_by_height()
-    passed.add(model)
 
 
 def check_around_catch_up(

@@ -155,7 +155,8 @@ def _select(
     # As an operand, the height lets tables of all heights share the compiled code.
     ids, too_large = _narrowed(flat, len(table))
     # The small table is never as tall as the real one, so a full-size gradient is always noticed.
-    origins, places = distinct(ids, len(ids) + 1 if len(ids) + 1 < len(table) else len(table) + 1)
+    room = len(ids) + 1 if len(ids) + 1 < len(table) else len(table) + 1
+    origins, places = (replicate(x, table) for x in distinct(replicate(ids, table), room))
     pieces = jnp.split(places, np.cumsum([len(batch) for batch in flat])[:-1])
     renumbered = [
         shard_like(piece.reshape(batch.shape), batch)

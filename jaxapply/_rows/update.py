@@ -17,7 +17,7 @@ from .._step import add_updates, check_key
 from .devices import Place
 from .idle import lags
 from .mixing import warn_if_rows_mix
-from .probes import check_any_height, check_around_catch_up
+from .probes import check_around_catch_up
 from .select import CaughtUpHeights, Rows, unless_padding
 from .state import owners, sized_by_height
 
@@ -71,7 +71,6 @@ def update_rows(
         wanted = "come from `select_rows(params, ids, opt_state)` when `tx` uses `catch_up`"
         raise ValueError(checks.must(_OP, "rows", wanted, "stale rows, selected without the state"))
     heights = {key: len(table) for key, table in tables.items()}
-    check_any_height(tx, grads, rows.params, heights, extra_args)
     warn_if_rows_mix(tx, grads, rows.params, heights, extra_args)
     update = partial(tx.update, **extra_args)
     # Any other argument may be shaped like the small tables, or be a function of them.

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 HEIGHT = 2**20
+PLAIN = os.environ.get("JAXAPPLY_NATIVE") == "0" or jax.default_backend() != "cpu"
+native_only = pytest.mark.skipif(PLAIN, reason="is about the native loops")
 LITTLE = HEIGHT / 20
 """Bytes of scratch that could not hold even one bit for each row."""
 
@@ -19,7 +21,11 @@ def scratch(function, *arguments):
 
 def table(dtype="float32"):
     result = jax.ShapeDtypeStruct((HEIGHT, 3), dtype)
-    if dtype == "bfloat16" and scratch(lambda x: x.at[jnp.array([4, 1])].set(0), result) > LITTLE:
+    if (
+        dtype == "bfloat16"
+        and PLAIN
+        and scratch(lambda x: x.at[jnp.array([4, 1])].set(0), result) > LITTLE
+    ):
         pytest.skip("This JAX widens a whole bfloat16 array to write any part of it.")
     return result
 
@@ -28,9 +34,3 @@ def loops(function, *arguments):
     """How many native loops a call runs, with its first argument donated."""
     text = jax.jit(function, donate_argnums=0).lower(*arguments).compile().as_text()
     return text.count('custom_call_target="jaxapply_')
-
-
-native_only = pytest.mark.skipif(
-    os.environ.get("JAXAPPLY_NATIVE") == "0" or jax.default_backend() != "cpu",
-    reason="is about the native loops",
-)

@@ -18,13 +18,17 @@ import jaxapply as ja
 each = pytest.mark.parametrize
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 HEIGHT, WIDTH, BATCH = 2**14, 64, 128
+LAYER = np.float32(np.random.RandomState(1).normal(size=(WIDTH, WIDTH)) / 8)
 COLUMNS, ROWS = P(None, "x"), P("x")
 
 
 def step(tx, state, ids):
     def loss(table, ids):
-        explicit = {"out_sharding": P("x")} if jax.typeof(ids).sharding.mesh.explicit_axes else {}
-        return jnp.sin(table.at[ids].get(**explicit)).sum()
+        mesh = jax.typeof(ids).sharding.mesh
+        rows = table.at[ids].get(out_sharding=P("x") if mesh.explicit_axes else None)
+        if mesh.auto_axes:
+            rows = jax.lax.with_sharding_constraint(rows, P("x"))
+        return jnp.sin(rows @ LAYER).sum() / 100
 
     params, opt_state = state
     rows = ja.select_rows(params, ids, opt_state)
@@ -40,14 +44,16 @@ def run(tx, kind, devices, spec):
 
     def place(x):
         own = spec if x.shape == table.shape else P(spec[0]) if x.shape[:1] == (HEIGHT,) else P()
-        return jax.device_put(x, NamedSharding(mesh, own))
+        return jax.device_put(np.array(x), NamedSharding(mesh, own))
 
     expected = table, tx.init(table)
     actual, jitted = jax.tree.map(place, expected), jax.jit(partial(step, tx), donate_argnums=0)
     with jax.set_mesh(mesh):
         compiled = jitted.lower(actual, jax.device_put(batches[0], P("x"))).compile()
     for ids in batches:
-        actual = jax.block_until_ready(compiled(actual, jax.device_put(ids, NamedSharding(mesh, P("x")))))
+        actual = jax.block_until_ready(
+            compiled(actual, jax.device_put(ids, NamedSharding(mesh, P("x"))))
+        )
     for ids in batches:
         expected = jitted(jax.tree.map(jnp.copy, expected), ids)
     chex.assert_trees_all_close(*jax.device_get((actual, expected)), rtol=1e-4, atol=1e-5)
@@ -65,17 +71,20 @@ def traffic(program):
 @each("kind", ["Auto", "Explicit"])
 def test_split_by_columns_more_devices_cost_each_of_them_no_more(kind):
     few, many = (run(optax.adam(0.1), kind, devices, COLUMNS) for devices in (2, 8))
-    print(few, many)
     assert many[0] <= 1.5 * few[0] and many[1] <= 1.5 * few[1]
 
 
-@each("tx", [optax.adam(0.1), ja.ftrl(0.1), ja.rowwise_adagrad(0.1), ja.catch_up(ja.adam(0.1), 0.1)], ids=["adam", "ftrl", "rowwise_adagrad", "catch_up"])
+@each(
+    "tx",
+    [optax.adam(0.1), ja.ftrl(0.1), ja.rowwise_adagrad(0.1), ja.catch_up(ja.adam(0.1), 0.1)],
+    ids=["adam", "ftrl", "rowwise_adagrad", "catch_up"],
+)
 def test_split_by_rows_slots_never_cross_devices(tx):
     with_slots, without = (run(x, "Explicit", 4, ROWS)[0] for x in (tx, optax.sgd(0.1)))
-    print(with_slots, without)
     assert with_slots == without < 2.1 * 4  # The batch's weights, and their gradient.
 
 
+@pytest.mark.filterwarnings("ignore:update_rows.*reduces weights")
 @each("spec", [ROWS, COLUMNS])
 def test_a_norm_over_slots_sees_every_device(spec):
-    print(run(optax.chain(ja.rmsprop(1.0), optax.clip_by_global_norm(0.1)), "Explicit", 4, spec))
+    run(optax.chain(ja.rmsprop(1.0), optax.clip_by_global_norm(0.1)), "Explicit", 4, spec)

@@ -15,6 +15,8 @@ from compiled import HEIGHT, LITTLE, scratch, table
 import jaxapply as ja
 
 each = pytest.mark.parametrize
+# A clip after decay or after a slot warns, as test_mixing.py checks, and still steps.
+reduces_weights = pytest.mark.filterwarnings("ignore:update_rows.*reduces weights")
 RANDOM = np.random.RandomState(0)
 SHAPES = {"wide": (50,), "embedding": (40, 2, 3), "dense": (40,)}
 PARAMS = {name: cases.draw(RANDOM, shape, np.float32) for name, shape in SHAPES.items()}
@@ -57,6 +59,7 @@ def touched(tree):
     return {name: x[np.array(TOUCHED[name])] for name, x in tree.items()}
 
 
+@reduces_weights
 @each("name", TRANSFORMS)
 def test_equals_a_dense_step_on_the_touched_rows_and_leaves_the_rest(name):
     tx = TRANSFORMS[name]
@@ -83,6 +86,7 @@ def total(small, ids):
     return small[ids].sum()
 
 
+@reduces_weights
 @each("name", [str(x) for x in optimizers.DEFAULTS] + ["optax.adabelief", "clip after decay"])
 def test_padding_makes_no_nan_and_writes_nothing(name):
     tx, params = TRANSFORMS[name], jnp.ones(9)
