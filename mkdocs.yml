@@ -11,11 +11,13 @@ nav:
       - row-optimizers.md
       - catch-up.md
       - recipes.md
+      - devices.md
   - tensorflow.md
   - converting.md
   - Ref and threads: ref.md
   - Performance:
       - performance.md
+      - native.md
       - results/cpu-oldest.md
       - results/cpu-newest.md
   - reference.md

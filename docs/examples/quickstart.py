@@ -40,8 +40,7 @@ def train(optimizer):
 
     @partial(jax.jit, donate_argnums=(0, 1))  # Donation lets the step work in place.
     def step(params, opt_state, x, y):
-        updates, opt_state = tx.update(jax.grad(loss)(params, x, y), opt_state, params)
-        return optax.apply_updates(params, updates), opt_state
+        return ja.apply_gradients(tx, jax.grad(loss)(params, x, y), opt_state, params)
 
     params = {"weights": jnp.zeros((64, 10)), "bias": jnp.zeros((1, 10))}
     opt_state = tx.init(params)
