@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .calls import Call, gathering, masking, putting
+from .calls import LoopCall, gathering, masking, putting
 from .graph import Graph, Var, dtype, reachable, shape
 
 
@@ -24,24 +24,23 @@ def with_loops(
     replaced = _replaced(graph, replaces)
     rounds, ready = _schedule(graph, replaced)
 
-    def values(results: Sequence[Var]) -> dict[Var, bool]:
+    def cone(results: Sequence[Var]) -> dict[Var, bool]:
         now = rounds[results[0]]
         return graph.cone(map(graph.content, results), lambda x: x in replaced and rounds[x] < now)
 
     def shared(result: Var) -> list[Any]:
+        """Results that have one of these in common are written by one loop."""
         if ids := graph.ids(result, putting):
             return [(ids, rounds[result], shape(graph.content(result)))]
-        return (
-            []
-            if graph.ids(result, masking)
-            else [(x, rounds[result]) for x in values([result]) if shape(x) == shape(result)]
-        )
+        if graph.ids(result, masking):
+            return []
+        return [(x, rounds[result]) for x in cone([result]) if shape(x) == shape(result)]
 
+    # For a lone dense result XLA makes one pass too, and can fuse it with the code around it.
     calls = [
-        Call(graph, {x: replaced[x] for x in group}, values(group))
+        LoopCall(graph, {x: replaced[x] for x in group}, cone(group))
         for group in _connected(list(replaced), shared)
-        if len(group) > 1
-        or graph.ids(group[0], putting, masking)  # For one dense result, XLA is as fast.
+        if len(group) > 1 or graph.ids(group[0], putting, masking)
     ]
     writer = {x: call for call in calls for x in call.results}
 

@@ -105,7 +105,7 @@ def test_ids_outside_the_table(width, mode, at_end):
 
 def test_more_distinct_ids_than_there_is_room_for():
     ids = fenced(100, np.int32, np.arange(100) * 3)
-    origins, places, buckets = (fenced(n, np.int32) for n in (3, 100, 4))
+    origins, places, buckets = (fenced(n, np.int32) for n in (3, 100, (4, 2)))
     call(loops.distinct(), [ids], [origins, places, buckets])
     assert_array_equal(origins, [0, 3, 6])
     assert_array_equal(places, [0, 1, 2] + [-1] * 97)
