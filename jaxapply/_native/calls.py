@@ -98,7 +98,7 @@ class LoopCall:
             name = loops.dense(program)
         # Unless it can see from the operands that those reads come first, XLA copies the tables.
         earlier = [x for x in gathered if self.graph.operands(x)[0] in self.replaced.values()]
-        operands = [*self.reads, *earlier]
+        operands: list[Any] = [*self.reads, *earlier]
         aliases = tuple((i + bool(self.ids), j) for i, j in self.aliases.items())
         avals = (tuple(x.aval for x in part) for part in (operands, self.results))
         return _custom_call(name, *avals, aliases).replace(invars=operands, outvars=self.results)
