@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from .._core.types import DType
+from .cell import eager
 
 Binary = Callable[["Operators", Any], Array]
 
@@ -87,7 +88,13 @@ class Operators:
     __imul__, __itruediv__, __ifloordiv__, __imod__ = map(_augmented, ("*", "/", "//", "%"))
     __ipow__, __imatmul__, __iand__, __ior__, __ixor__ = map(_augmented, ("**", "@", "&", "|", "^"))
 
-    __array_priority__ = 100  # NumPy then leaves `array * ref` to us, which works under `jit`.
+    @property
+    def __array_priority__(self) -> float:
+        """NumPy computes `array * ref` in its own dtypes, and `array += ref` in place, if it can.
+
+        It cannot read a traced value, and a higher priority than its own leaves the work to us.
+        """
+        return -np.inf if eager() else 100
 
     def __array__(self, dtype: DType = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype, copy=False if copy is False else None)

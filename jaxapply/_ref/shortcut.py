@@ -4,7 +4,6 @@ Checking takes as long as the rest of a small call. When the operands need no co
 check shapes and dtypes once, as it traces. That leaves the checks of values, which it cannot see.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,34 +20,37 @@ from .._core.rule import Rule
 from .._core.sparse import sparse_call
 from .._state_ops import assign_call, scatter_call
 from .atomic import Atomic
-from .cell import Cell, debugging
+from .cell import Cell, debugging, eager
 
 _CHECKS = {dense_call, sparse_call, assign_call, scatter_call}
 _TENSORS = {"grad", "delta", "indices"}
-_SMALL = 2**14
-"""Elements. Under `jit` an attempt is wasted, and keeps the old arrays alive with the program."""
 
 
 def shortcut(
     op: str, check: Callable[..., Call], how: Any, cells: list[Cell], operands: dict[str, Any]
 ) -> bool:
     """Runs `check(op, how, *cells, **operands)` in place if it can. Returns whether it did."""
-    if check not in _CHECKS or how == "div" or math.prod(cells[0].shape) > _SMALL or debugging():
+    if check not in _CHECKS or how == "div" or not cells[0].plain or not eager() or debugging():
         return False
+    rule = how if type(how) is Rule else None
     flags = {}
     numbers: dict[str, Any] = {}
     for name, x in operands.items():
-        if type(x) is bool:
-            flags[name] = x
-        elif type(x) is float or (isinstance(x, Array) and not isinstance(x, Tracer)):
+        if type(x) is float:
             numbers[name] = x
-        elif isinstance(x, (int, np.floating)) and type(how) is Rule and name not in _TENSORS:
+        elif type(x) is bool:
+            flags[name] = x
+        elif rule and name in rule.flags:
+            return False
+        elif isinstance(x, Array) and not isinstance(x, Tracer) and not _may_overflow(x, cells[0]):
+            numbers[name] = x
+        elif rule and isinstance(x, (int, np.floating)) and name not in _TENSORS:
             numbers[name] = float(x)  # So that the type of a hyperparameter never forces a retrace.
         elif type(x) is np.ndarray and x.dtype == cells[0].dtype:
             numbers[name] = x.copy()  # The caller may refill it before JAX has read it.
         else:
             return False
-    if type(how) is Rule and not _within_limits(how, operands | numbers):
+    if rule and not _within_limits(rule, operands | numbers):
         return False
     if "indices" in numbers and not _are_rows(numbers["indices"], cells[0].shape):
         return False
@@ -57,8 +59,6 @@ def shortcut(
         if len(arrays) < len(cells):
             return False
         arrays = _run((op, check, how, *flags.items()), arrays, numbers)
-        if isinstance(arrays[0], Tracer):  # Then nothing was donated.
-            return False
         for cell, array in zip(cells, arrays, strict=True):
             cell.content = array
     return True
@@ -68,6 +68,10 @@ def shortcut(
 def _run(what: tuple[Any, ...], arrays: list[Array], numbers: dict[str, Any]) -> list[Array]:
     op, check, how, *flags = what
     return jax.tree.leaves(check(op, how, *arrays, **numbers, **dict(flags)).run())
+
+
+def _may_overflow(x: Any, cell: Cell) -> bool:
+    return x.weak_type and x.dtype != cell.dtype and checks.kind(cell.dtype) == "i"
 
 
 def _within_limits(rule: Rule, operands: dict[str, Any]) -> bool:

@@ -3,11 +3,13 @@
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Never, Protocol, Self, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from .._core import checks
 from .._core.call import Call
@@ -35,6 +37,7 @@ _INSTEAD = {
     "ref": "write `ref` alone, which is hashable",
 }
 """What to do for each keyword and attribute of `tf.Variable` that we do not offer."""
+_LABELS = "name", "trainable"
 
 
 class Slices(Protocol):
@@ -44,6 +47,13 @@ class Slices(Protocol):
     def indices(self) -> Any: ...
     @property
     def values(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """`name` and `trainable` in a tree's structure. All are equal, so that any two `Ref`s match."""
+
+    attributes: dict[str, Any] = field(compare=False, repr=False)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -254,6 +264,8 @@ class Ref(Operators):
 
         def __getattr__(self, name: str) -> Never:
             remedy = f"; {_INSTEAD[name]}" if name in _INSTEAD else ""
+            if name in _LABELS:
+                remedy = " for a traced argument; close over the `Ref`, or read it before the call"
             raise AttributeError(f"Ref: `{name}` is not offered{remedy}", name=name, obj=self)
 
     def __repr__(self) -> str:
@@ -263,16 +275,21 @@ class Ref(Operators):
         return f"Ref({np.array2string(value, separator=', ', prefix='Ref(')}, dtype={self.dtype})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ref, (self.numpy(), self.dtype), {"name": self.name, "trainable": self.trainable}
+        return Ref, (self.numpy(), self.dtype), self._labels()
 
-    def tree_flatten(self) -> tuple[tuple[jax.Ref], tuple[str, bool]]:
+    def _labels(self) -> dict[str, Any]:
+        return {key: x for key, x in vars(self).items() if key in _LABELS}
+
+    def tree_flatten(self) -> tuple[tuple[jax.Ref], _Labels]:
         _refuse_differentiation()
-        return (self._cell.reference(),), (self.name, self.trainable)
+        return (self._cell.reference(),), _Labels(self._labels())
 
     @classmethod
-    def tree_unflatten(cls, labels: tuple[str, bool], children: tuple[Any]) -> Self:
+    def tree_unflatten(cls, labels: _Labels, children: tuple[Any]) -> Self:
         ref = object.__new__(cls)
-        ref._cell, (ref.name, ref.trainable) = Cell.from_leaf(*children), labels
+        ref._cell = Cell.from_leaf(*children)
+        if not isinstance(children[0], Tracer):  # One trace serves `Ref`s with other labels too.
+            vars(ref).update(labels.attributes)
         return ref
 
 

@@ -118,7 +118,7 @@ def test_eagerly(expression):
 @each("passed", [False, True], ids=["closed over", "passed"])
 def test_under_jit(passed):
     """The whole table in one program, each line on new variables, against the eager results."""
-    table = ANYWHERE + LABELS[:3]
+    table = ANYWHERE if passed else ANYWHERE + LABELS[:3]
     made = [variables(ja.Ref, expression) for expression in table]
 
     def run(made):
@@ -161,6 +161,8 @@ def loss(w):
         ("ja.Ref(1.0, initial_value=2.0)", TypeError, "`value` must be given once"),
         ("v += 1", TypeError, "write `ref.assign_add(x)`"),
         ("v *= 2", TypeError, "write `ref.assign(ref * x)`"),
+        ("jax.jit(lambda x: x.trainable)(v)", AttributeError, "close over the `Ref`"),
+        ("jax.jit(lambda x: x.name)(v)", AttributeError, "close over the `Ref`"),
         ("v.get_shape()", AttributeError, "write `ref.shape`"),
         ("v.scatter_add([0])", TypeError, "SimpleNamespace(indices=..., values=...)"),
         ("v.sparse_read([-1])", ValueError, "`indices` must be in [0, 2)"),

@@ -185,6 +185,30 @@ def test_mapping_over_a_ref_makes_a_new_one():
     assert_array_equal(inside, [-1, -2])
 
 
+def test_refs_with_other_labels_have_the_same_structure():
+    weight, average = ja.Ref(1.0, name="weight"), ja.Ref(3.0, name="average", trainable=False)
+    total = jax.tree.map(lambda x, y: x[...] + y[...], average, weight)
+    assert (total.numpy(), total.name, total.trainable) == (4, "average:0", False)
+    traces = []
+    double = jax.jit(lambda ref: traces.append(None) or 2 * ref)
+    assert (double(weight), double(average), len(traces)) == (2, 6, 1)
+    assert double.lower(weight).compile()(average) == 6
+
+
+def test_numpy_keeps_its_dtypes_and_adds_in_place():
+    totals = [np.int64([2**40])]
+    for total in totals:
+        total += ja.Ref([1])
+    assert_array_equal(totals[0], np.int64([2**40 + 1]), strict=True)
+    assert float(np.float64(1e-12) + ja.Ref(1.0)) == 1 + 1e-12
+
+
+def test_a_trace_that_runs_eagerly_may_update_a_ref_again():
+    ref, ones = ja.Ref([1.0, 2.0]), jnp.ones(2)
+    add = jax.checkpoint(lambda: ref.assign_add(ones).value())
+    assert_array_equal([add(), add()], [[2, 3], [3, 4]])
+
+
 def test_a_leaf_that_is_no_array_passes_through():
     ref = ja.Ref([1.0, 2.0])
     abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), ref)
@@ -257,6 +281,14 @@ def test_jax_arrays_are_checked_like_any_other(case):
             assert actual.partition(", got")[0] == expected.partition(", got")[0]
         else:
             np.testing.assert_allclose(actual, expected, 1e-5, 1e-6)
+
+
+def test_beside_jax_arrays_a_weak_integer_must_fit_and_a_flag_be_a_bool():
+    with pytest.raises(ValueError, match="`value` must fit in int8, got 300"):
+        ja.Ref(1, np.int8).assign_add(jnp.asarray(300))
+    var, accum = ja.Ref([1.0]), ja.Ref([1.0])
+    with pytest.raises(TypeError, match=r"`update_slots` must be True or False .* got 1$"):
+        raw_ops.ApplyAdagrad(var=var, accum=accum, lr=1.0, grad=jnp.ones(1), update_slots=1)
 
 
 def test_new_hyperparameters_do_not_trace_again():
