@@ -89,6 +89,10 @@ def from_keras_config(config: Mapping[str, Any]) -> optax.GradientTransformation
     settings = _complete(where, name, given, defaults, _INERT)
     rate = _rate(settings.pop("learning_rate"))
     settings = {key: _number(key, x, defaults[key] is None) for key, x in settings.items()}
+    clips = [key for key in table.CLIPS if settings[key] is not None]
+    if family is table.KERAS_3 and len(clips) > 1:  # Keras refuses too, and we would skip one.
+        remedy = "Keep one, and put the other in front with `optax.chain`"
+        raise ValueError(refusal(OP, where, "clip in one way", " and ".join(clips), remedy))
 
     recipe = family.recipe(name, lambda: settings["momentum"])
     return Plan(OP, family, recipe, settings).build(rate)
@@ -126,7 +130,9 @@ def _family(name: str, module: str, given: Mapping[str, Any]) -> table.Family:
     if given.get("is_legacy_optimizer") is False or "jit_compile" in given:
         return table.KERAS_2
     legacy = "legacy" in module or (not module and "decay" in given)
-    return table.LEGACY if legacy and name in table.LEGACY.recipes else table.KERAS_3
+    if legacy and name in table.LEGACY.recipes:
+        return table.LEGACY
+    return table.KERAS_2 if module.startswith("tf_keras.") else table.KERAS_3
 
 
 def _complete(

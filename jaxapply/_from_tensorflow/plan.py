@@ -112,8 +112,7 @@ class Plan:
         if self.family is table.LEGACY:
             chosen = [x for x in _CLIPS if self.settings[x] is not None]
         else:  # Only the first that is set applies, and zero counts as not set.
-            order = "clipnorm", "global_clipnorm", "clipvalue"
-            chosen = [x for x in order if (self.settings.get(x) or 0) > 0][:1]
+            chosen = [x for x in table.CLIPS if (self.settings.get(x) or 0) > 0][:1]
         return [_CLIPS[x](self.settings[x]) for x in chosen]
 
     def _decayed(self, rate: ScalarOrSchedule) -> ScalarOrSchedule:

@@ -193,11 +193,11 @@ _KERAS_2 = _KERAS_3 | {
     "Lion": Recipe(lion, _LION, dict(m="momentums")),
 }
 
-_CLIPS = "clipnorm", "global_clipnorm", "clipvalue"
+CLIPS = "clipnorm", "global_clipnorm", "clipvalue"
 
 V1 = Family("`tf.compat.v1.train`", _V1)
-LEGACY = Family("`tf_keras.optimizers.legacy`", _LEGACY, (*_CLIPS, "decay"))
-KERAS_2 = Family("Keras 2", _KERAS_2, (*_CLIPS, "weight_decay", "use_ema"))
+LEGACY = Family("`tf_keras.optimizers.legacy`", _LEGACY, (*CLIPS, "decay"))
+KERAS_2 = Family("Keras 2", _KERAS_2, (*CLIPS, "weight_decay", "use_ema"))
 KERAS_3 = Family(
     "Keras 3", _KERAS_3, (*KERAS_2.options, "gradient_accumulation_steps", "loss_scale_factor")
 )

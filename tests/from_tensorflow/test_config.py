@@ -35,6 +35,7 @@ def wrapped(kind, **content):
         (entry("Lion", learning_rate=0.1, weight_decay=1.0), (0.9 - 0.1) * 0.9 - 0.1),
         (entry("LossScaleOptimizer", inner_optimizer=entry("Adam"), initial_scale=8.0), 0.998),
         (entry("Custom>Lion", is_legacy_optimizer=False), 0.9998),
+        (dict(entry("Lion"), module="tf_keras.optimizers"), 0.9998),
         (
             scheduled(
                 "PiecewiseConstantDecay",
@@ -69,6 +70,7 @@ def test_two_steps_by_pencil(config, expected):
         (entry("Adam", momentum=0.5), ValueError, "got 'momentum'"),
         (entry("AdamW", decay=0.5), ValueError, "got 'decay'"),
         (entry("Adam", decay=0.1, weight_decay=0.1), ValueError, "got 'weight_decay'"),
+        (entry("SGD", clipnorm=1, clipvalue=1), ValueError, "got clipnorm and clipvalue"),
         (entry("Adam", use_ema=True), ValueError, "`use_ema=True`.*incremental_update"),
         (entry("Adam", gradient_accumulation_steps=2), ValueError, "MultiSteps"),
         (entry("Adam", amsgrad="false"), TypeError, "`amsgrad` must .* got 'false'"),
