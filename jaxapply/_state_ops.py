@@ -78,7 +78,7 @@ def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Arr
         updates = jnp.where(jnp.isnan(updates), jnp.inf if how == "min" else -jnp.inf, updates)
 
     def step(rows: Sequence[Array], operands: Array) -> list[Array]:
-        return [_COMBINE[how](rows[0].astype(operands.dtype), operands).astype(table.dtype)]
+        return [_COMBINE[how](rows[0].astype(operands.dtype), operands).astype(rows[0].dtype)]
 
     def by_jax(tables: Sequence[Array], index: Index, updates: Array) -> list[Array]:
         return [put(tables[0], index, updates, _JAX_SCATTERS[how])]
@@ -89,7 +89,7 @@ def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Arr
     elif how in ("add", "sub") and table.dtype in (jnp.float16, jnp.bfloat16):
         repeats = on_the_sum  # A half type would soon round each further update away.
     elif how in _JAX_SCATTERS and table.dtype not in (bool, jnp.bfloat16):
-        return natively(by_jax, step, False, [table], index, updates)[0]
+        return natively(by_jax, step, [table], index, updates)[0]
     elif jax.export.is_symbolic_dim(shape[0]) or (how == "div" and checks.kind(table.dtype) == "i"):
         repeats = in_sequence
     else:  # JAX's own scatter would touch the whole table, or not be differentiable, or not exist.

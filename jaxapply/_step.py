@@ -1,6 +1,9 @@
 """One whole step of any Optax optimizer."""
 
+import contextlib
 import itertools
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -26,7 +29,8 @@ def apply_gradients(
     """`tx.update` and `optax.apply_updates` in one call. Returns `(params, opt_state)`.
 
     On the CPU, inside a `jit` that donates `params` and `opt_state`, the elementwise part of the
-    step makes one pass over memory. A parameter whose gradient is `None` stays as it is.
+    step makes one pass over memory. A parameter whose gradient is `None` stays as it is, and so do
+    its slots. `tx.update` is traced on its own, so it must return any metric in its state.
 
     Args:
         tx: Any Optax transform.
@@ -48,10 +52,48 @@ def apply_gradients(
 
     def step(state: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
         params, opt_state = state
-        updates, opt_state = tx.update(grads, opt_state, params, **extra_args)
+        updates, opt_state = _skipping_none(
+            partial(tx.update, **extra_args), grads, opt_state, params
+        )
         return add_updates(updates, params, params, rounding_key), opt_state
 
     return fuse(step, (params, opt_state))
+
+
+def _skipping_none(
+    update: Callable[..., Any], grads: Tree, state: Any, params: Tree
+) -> tuple[Tree, Any]:
+    """`update`, also for Optax's own transforms, most of which fail on `None` or drop its slots."""
+
+    def where_none(function: Callable[[Any], Any], tree: Tree, others: Tree) -> Tree:
+        return jax.tree.map(
+            lambda grad, x, y: function(x) if grad is None else y,
+            grads,
+            tree,
+            others,
+            is_leaf=lambda x: x is None,
+        )
+
+    def has_slots(node: Any) -> bool:
+        found: Any = jax.tree.structure(node, lambda x: isinstance(x, optax.MaskedNode))
+        return found == jax.tree.structure(params)
+
+    skips = len(jax.tree.leaves(grads)) < len(jax.tree.leaves(params))
+    if not (skips and any(map(has_slots, jax.tree.leaves(state, has_slots)))):
+        return update(grads, state, params)
+    with contextlib.suppress(TypeError, ValueError):  # Any other fault comes up again below.
+        updates, new = update(grads, state, params)
+        structure: Any = jax.tree.structure(new)
+        if structure == jax.tree.structure(state):
+            return updates, new
+    updates, new = update(where_none(optax.tree.zeros_like, params, grads), state, params)
+    kept = jax.tree.map(
+        lambda old, x: where_none(lambda x: x, old, x) if has_slots(old) else x,
+        state,
+        new,
+        is_leaf=has_slots,
+    )
+    return where_none(lambda x: None, params, updates), kept
 
 
 def check_key(op: str, key: Any) -> None:

@@ -79,12 +79,46 @@ def test_is_one_loop_without_scratch(name, dtype):
 
 
 @each("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-@each("tx", [ja.momentum(0.5), optax.sgd(0.5, 0.9)], ids=["ours", "Optax's"])
+@each(
+    "tx",
+    [
+        *(
+            ja.momentum(0.5),
+            optax.sgd(0.5, 0.9),
+            optax.adamw(0.5, weight_decay=0.0),
+            optax.sgd(0.5),
+        ),
+        optax.partition({0: optax.adam(0.5), 1: optax.adamw(1.0)}, {"moves": 0, "frozen": 1}),
+    ],
+    ids=["ja.momentum", "momentum", "adamw", "sgd", "partition"],
+)
 def test_a_none_gradient_is_skipped(tx, wrap):
-    params = {"moves": jnp.ones(3), "frozen": jnp.ones(3), "absent": None}
-    grads = {"moves": jnp.ones(3), "frozen": None, "absent": None}
-    new, _ = wrap(partial(in_one_call, tx))((params, tx.init(params)), grads)
-    chex.assert_trees_all_equal(new, params | {"moves": jnp.full(3, 0.5)})
+    params = {"moves": jnp.ones(3), "frozen": jnp.ones(2)}
+    _, state = in_one_call(
+        tx, (params, tx.init(params)), {"moves": jnp.zeros(3), "frozen": jnp.ones(2)}
+    )
+    grads = {"moves": jnp.ones(3), "frozen": None}
+    new, new_state = wrap(partial(in_one_call, tx))((params, state), grads)
+    expected, _ = optimizers.step(tx, params, state, params)
+    chex.assert_trees_all_close(new, expected | {"frozen": params["frozen"]}, rtol=1e-5)
+    chex.assert_trees_all_equal_shapes_and_dtypes(new_state, state)
+    for before, after in zip(*map(jax.tree.leaves, (state, new_state)), strict=True):
+        assert (before == after).all() == (before.shape == (2,))
+
+
+def test_a_value_still_equals_its_own_maximum():
+    def largest(grads, error, params):
+        total = 0.9 * error + 0.1 * grads
+        keep = abs(total) >= abs(total).max()
+        return jnp.where(keep, 1.0, 0), jnp.where(keep, 0, total)
+
+    tx, start = optax.GradientTransformation(jnp.zeros_like, largest), jnp.zeros(64)
+    grads = np.float32(np.random.RandomState(0).normal(size=(200, 64)))
+    scan = jax.jit(
+        lambda: jax.lax.scan(lambda *x: (in_one_call(tx, *x), None), (start, start), grads)
+    )
+    (params, _), _ = scan.lower().compile({"xla_backend_optimization_level": 3})()
+    assert params.sum() == 200
 
 
 def test_leaves_need_not_be_arrays_and_no_tracer_leaks():

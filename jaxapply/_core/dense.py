@@ -68,4 +68,4 @@ def _kernel(
     def step(states: list[Any]) -> list[Any]:
         return [rule.step(flags, hypers, *leaf) for leaf in zip(states, grads, strict=True)]
 
-    return fuse(step, states)
+    return fuse(step, states) if rule.slots else step(states)  # XLA makes one pass for one result.

@@ -36,16 +36,16 @@ def visit(
         # Every occurrence has its row's final value, so the order of the writes is free.
         return [put(table, index, x) for table, x in zip(tables, new, strict=True)]
 
-    return natively(plain, step, repeats is on_the_sum, tables, index, operands, *settings)
+    return natively(plain, step, tables, index, operands, *settings, summed=repeats is on_the_sum)
 
 
 def natively(
     plain: Callable[..., Any],
     step: Callable[..., Any],
-    summed: bool,
     tables: Tables,
     index: Index,
     *others: Any,
+    summed: bool = False,
 ) -> Tables:
     """`plain(tables, index, operands, *settings)`, which one CPU does in one visit an id."""
     shape, depth = tables[0].shape, len(index)
@@ -90,6 +90,8 @@ def on_the_total(
         same = jnp.expand_dims(earlier[0] == later[0], range(1, operands.ndim))
         return later[0], jnp.where(same, combine(earlier[1], later[1]), later[1])
 
+    if jnp.issubdtype(operands.dtype, jnp.floating):
+        operands = operands.astype(wide(operands.dtype))
     positions = jnp.arange(len(leader), dtype=leader.dtype)
     runs, order = jax.lax.sort((leader, positions))
     _, totals = jax.lax.associative_scan(within_runs, (runs, operands[order]))

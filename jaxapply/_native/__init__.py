@@ -23,14 +23,14 @@ from jax import Array
 from . import loops
 from .calls import gathering, masking, putting
 from .fusion import with_loops
-from .primitive import either, staged
+from .primitive import either, may_apply
 
 
 def fuse(step: Callable[[Any], Any], state: Any) -> Any:
     """`step(state)`, whose leading leaves are the new values of the leaves of `state`."""
-    if not staged(jax.tree.leaves(state)):
-        return step(state)
     old, with_arrays = _split(state)
+    if not may_apply(list(old.values())):
+        return step(state)
     replaces: dict[int, int] = {}
     rebuilders = []
 
@@ -100,10 +100,10 @@ def in_order(
     def flat(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *arrays: list(function(*structure.unflatten(arrays)))
 
-    def rewrite(jaxpr: Any) -> Callable[..., Any] | None:
-        return with_loops(jax.make_jaxpr(flat(once))(*jaxpr.in_avals), {}, in_order=True)
-
-    return either(flat(plain), rewrite, *leaves)
+    if not may_apply(leaves):
+        return plain(tables, *operands)
+    traced = jax.make_jaxpr(flat(once))(*leaves)  # Now, since `jax_enable_x64` may change later.
+    return either(flat(plain), lambda _: with_loops(traced, {}, in_order=True), *leaves)
 
 
 def distinct(plain: Callable[[Array], Any], ids: Array) -> Any:

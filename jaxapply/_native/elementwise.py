@@ -37,6 +37,9 @@ STORED = {
 }
 
 
+COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
+
+
 def _instruction(name: str) -> Callable[[Value, Value], Value]:
     return lambda x, y: x.apply(name, y)
 
@@ -47,7 +50,7 @@ def _sign(x: Value) -> Value:
 
 
 def _comparisons(prefix: str, equal: str, unequal: str) -> dict[str, Any]:
-    names = {"eq": equal, "ne": unequal} | {x: prefix + x for x in ("lt", "le", "gt", "ge")}
+    names = {"eq": equal, "ne": unequal} | {x: prefix + x for x in COMPARISONS[2:]}
     return {name: _instruction(instruction) for name, instruction in names.items()}
 
 
@@ -100,7 +103,8 @@ def knows(name: str, operands: Sequence[str], result: str) -> bool:
         )
     if name == "bitcast_convert_type":
         return all("32" in dtype for dtype in (*operands, result))
-    return len(set(operands)) == 1 and name in _PRIMITIVES[operands[0]]
+    same = operands if name in (*COMPARISONS, "is_finite") else (*operands, result)
+    return len(set(same)) == 1 and name in _PRIMITIVES[operands[0]]
 
 
 def load(array: Value, dtype: str, index: Value | int, lanes: int) -> Value:
@@ -146,7 +150,10 @@ def evaluate(program: Program, inputs: Sequence[Value]) -> list[Value]:
 
 
 def _needed(program: Program, position: int, values: Sequence[Value]) -> Value | None:
-    """Whether a slow value is needed, if a scalar decides that by choosing a side of a `where`."""
+    """Whether a slow value is needed, if a scalar decides that by choosing a side of a `where`.
+
+    `where(exponent == 0.5, sqrt(x), x**exponent)` is many times faster with such a branch.
+    """
     users = [x for x in program.operations for i in x.operands if i == position]
     if position in program.outputs or [x.name for x in users] != ["select_n"]:
         return None

@@ -83,13 +83,15 @@ def _schedule(graph: Graph, written: Mapping[Var, Any]) -> tuple[dict[Var, int],
     """
     rounds: dict[Var, int] = defaultdict(int)
     ready: dict[Var, int] = defaultdict(int)
+    last = len(graph.maker)
     for var in graph.maker:
         operands = graph.operands(var)
         rounds[var] = ready[var] = max((ready[x] for x in operands), default=0)
         if var in graph.operations:
-            rounds[var] = max((rounds if shape(x) == shape(var) else ready)[x] for x in operands)
+            inside = [x for x in operands if x in graph.operations and shape(x) == shape(var)]
+            rounds[var] = max(rounds[x] if x in inside else ready[x] for x in operands)
         elif var in written:
-            rounds[var] = max(rounds[var], len(graph.maker))
+            rounds[var] = max(rounds[var], last)
         if var in written:
             ready[var] = rounds[var] + 1
     return rounds, ready

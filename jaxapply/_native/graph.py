@@ -1,6 +1,6 @@
 """A jaxpr as one flat list of equations, and which of them a loop can compute."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -57,8 +57,9 @@ def _operation(equation: Equation) -> str | None:
         return None
     column = shape(result)[0], *(1 for _ in shape(result)[1:])
     shapes = [(), column, shape(result)]
-    if name == "broadcast_in_dim" and equation.params["broadcast_dimensions"] == (0,):
-        shapes.append(column[:1])
+    if name == "broadcast_in_dim":
+        axes = equation.params["broadcast_dimensions"]
+        shapes = [*shapes, column[:1]] if axes == tuple(range(len(axes))) else []
     if any(shape(x) not in shapes for x in equation.invars):
         return None
     if name == "integer_pow":
@@ -83,6 +84,21 @@ class Graph:
         self.maker = {x: equation for equation in self.equations for x in equation.outvars}
         self.position = {x: i for i, x in enumerate(self.maker)}
         self.operations = {x: name for x in self.maker if (name := _operation(self.maker[x]))}
+        for comparison in self._doubtful_comparisons():
+            del self.operations[comparison]
+
+    def _doubtful_comparisons(self) -> Iterator[Var]:
+        """Those of a value that XLA computes too and may round otherwise: `x >= x.max()`."""
+        left = [x for x in self.maker if x not in self.operations and not _rewrite(self.maker[x])]
+        starts = [x for var in left for x in self.operands(var)]
+        in_xla = set(reachable(starts, lambda x: self.operands(x) if x in self.operations else ()))
+        doubtful: set[Var] = set()
+        for var, name in list(self.operations.items()):
+            inherits = any(x in doubtful and shape(x) == shape(var) for x in self.operands(var))
+            if inherits and name in elementwise.COMPARISONS:
+                yield var
+            elif inherits or (var in in_xla and name in ("add", "sub", "div", "rsqrt")):
+                doubtful.add(var)
 
     def _inline(self, closed: Any, inputs: Sequence[Var]) -> list[Var]:
         jaxpr = closed.jaxpr

@@ -164,8 +164,9 @@ def distinct() -> str:
             following = slot.load("i64") + 1
             slot.store((following < slots).where(following, 0))
         pair, count = pairs.at("i64", slot.load("i64")), found.load("i64")
+        # The three sign bits say that the slot is empty, the id is real, and there is room.
         fresh = (pair.load("i32") & (key ^ -1) & (count - room).cast("trunc", "i32")) >> 31
-        unless_fresh = fresh - 1
+        unless_fresh = fresh - 1  # All ones, which leave the pair as it is, or else zero.
         pair.store(pair.load("i32") & (key | unless_fresh))
         place = pair.at("i32", 1).load("i32") & (count.cast("trunc", "i32") | unless_fresh)
         pair.at("i32", 1).store(place)

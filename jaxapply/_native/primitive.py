@@ -15,10 +15,19 @@ Rewrite = Callable[[Any], Callable[..., Any] | None]
 """From a jaxpr, a function of its arguments that calls native loops, or None to keep the jaxpr."""
 
 
-def staged(values: Sequence[Any]) -> bool:
+def _staged(values: Sequence[Any]) -> bool:
     """Whether `values` are being compiled, and not computed, differentiated or batched."""
     tracers = [x for x in values if isinstance(x, jax.core.Tracer)]
     return bool(tracers) and all(isinstance(x, pe.DynamicJaxprTracer) for x in tracers)
+
+
+def may_apply(values: Sequence[Any]) -> bool:
+    """Whether loops may serve a step on these arrays, as far as its trace can tell."""
+    if os.environ.get("JAXAPPLY_NATIVE") == "0" or not _staged(values):
+        return False
+    types = [jax.typeof(x) for x in values]
+    symbolic = any(jax.export.is_symbolic_dim(n) for x in types for n in x.shape)
+    return not symbolic and all(x.sharding.mesh.empty for x in types)
 
 
 class _Native(core.Primitive):
@@ -26,7 +35,7 @@ class _Native(core.Primitive):
 
     def bind(self, *args: Any, **params: Any) -> Any:
         # A transformation sees the plain jaxpr, so none needs a rule for this primitive.
-        if staged(args):
+        if _staged(args):
             return super().bind(*args, **params)
         return core.jaxpr_as_fun(params["jaxpr"])(*args)
 
@@ -37,7 +46,7 @@ native_p.def_abstract_eval(lambda *_, jaxpr, rewrite: jaxpr.out_avals)
 
 def either(plain: Callable[..., Sequence[Any]], rewrite: Rewrite, *args: Any) -> Sequence[Any]:
     """`plain(*args)`, from arrays to a list of them. What it closes over joins the arguments."""
-    if os.environ.get("JAXAPPLY_NATIVE") == "0" or not staged(args):
+    if not may_apply(args):
         return plain(*args)
     traced = jax.make_jaxpr(jax.jit(plain))(*args)
 

@@ -19,7 +19,7 @@ from jax.experimental import checkify
 from sharded import make_mesh, split
 
 import jaxapply as ja
-from jaxapply._native import abi, runtime
+from jaxapply._native import abi, fuse, runtime
 
 pytestmark = native_only
 each = pytest.mark.parametrize
@@ -212,3 +212,30 @@ def test_the_persistent_cache_serves_another_process_with_a_pool_of_one(tmp_path
         for _ in range(2)
     )
     assert "cache_hits" not in first and "cache_hits" in second and "cache_misses" not in second
+
+
+def test_a_scatter_keeps_the_precision_that_it_was_traced_in_and_leaks_no_tracer():
+    def step(x):
+        with jax.enable_x64():
+            x = x.astype("float64")
+            return ja.scatter_add(x, np.int32([3, 2, 1, 0]), 3 * x).astype("float32")
+
+    with jax.checking_leaks():
+        assert jax.jit(step)(jnp.arange(1.0, 5)).tolist() == [13, 11, 9, 7]
+
+
+@each(
+    "unusual",
+    [
+        lambda x: jax.lax.broadcast_in_dim(x[:, :1], (3, 3), (1, 0)),
+        lambda x: jax.lax.broadcast_in_dim(x[0], (3, 3), (1,)),
+        lambda x: jax.lax.mul(x, x + 0.01, out_dtype="bfloat16").astype("float32"),
+    ],
+    ids=["permuted axes", "columns", "out_dtype"],
+)
+def test_parameters_that_change_a_primitive_are_respected(unusual):
+    def step(state):
+        return fuse(lambda x: (x[0] + unusual(x[1]), x[0] - x[1]), state)
+
+    state = (jnp.arange(9.0).reshape(3, 3),) * 2
+    chex.assert_trees_all_close(jax.jit(step)(state), step(state), rtol=4e-3)
