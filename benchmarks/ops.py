@@ -127,9 +127,12 @@ def undonated():
 
 
 def _eager(op, on_refs):
-    state, operands = op.inputs(1000)
-    theirs = {"TensorFlow": peers.tf_op(op, state, operands, agrees=False)}
+    ids = np.arange(0, 1000, 10, np.int32) if "indices" in op.arguments else None
+    state, operands = op.inputs(1000, grad_shape=ids is not None and len(ids))
+    batches = None if ids is None else [ids]
+    theirs = {"TensorFlow": peers.tf_op(op, state, operands, batches, agrees=False)}
     arguments = operands | {op.grad: jnp.array(operands[op.grad])}
+    arguments |= {} if ids is None else {"indices": jnp.array(ids)}
     for name, x in zip(op.state, state, strict=True):
         arguments[name] = ja.Ref(x) if on_refs else jnp.array(x)
     if on_refs:
@@ -145,6 +148,6 @@ def _eager(op, on_refs):
 
 def eager():
     """An eager call on 1,000 elements"""
-    for name in "ApplyGradientDescent", "ApplyAdam", "ApplyFtrl":
+    for name in "ApplyGradientDescent", "ApplyAdam", "ApplyFtrl", "SparseApplyAdagrad":
         yield f"{name}, pure", partial(_eager, Op(name), on_refs=False)
         yield f"{name}, on Refs", partial(_eager, Op(name), on_refs=True)

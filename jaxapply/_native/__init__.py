@@ -23,7 +23,9 @@ from jax import Array
 from . import loops
 from .calls import gathering, masking, putting
 from .fusion import with_loops
-from .primitive import either, may_apply
+from .primitive import eager, either, may_apply
+
+__all__ = ["distinct", "eager", "fuse", "in_order", "mask", "put", "take"]
 
 
 def fuse(step: Callable[[Any], Any], state: Any) -> Any:

@@ -15,6 +15,15 @@ Rewrite = Callable[[Any], Callable[..., Any] | None]
 """From a jaxpr, a function of its arguments that calls native loops, or None to keep the jaxpr."""
 
 
+with jax.core.eval_context():
+    _EAGER = core.get_opaque_trace_state()
+
+
+def eager() -> bool:
+    """Whether no transformation is at work. Under `grad` or `vmap`, only some work is traced."""
+    return core.get_opaque_trace_state() == _EAGER
+
+
 def _staged(values: Sequence[Any]) -> bool:
     """Whether `values` are being compiled, and not computed, differentiated or batched."""
     tracers = [x for x in values if isinstance(x, jax.core.Tracer)]

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
-from jax.extend.core import get_opaque_trace_state
 from jax.tree_util import tree_flatten, tree_leaves
 
 from .._core import checks
@@ -121,15 +120,6 @@ def _on_references(kernel: Callable[..., Any], static: Any, state: Any, operands
 
 
 _copy = jax.jit(jnp.copy)  # Several times quicker than calling it eagerly.
-
-
-with jax.core.eval_context():
-    _EAGER = get_opaque_trace_state()
-
-
-def eager() -> bool:
-    """Whether no transformation is at work. Under `grad` or `vmap`, only some work is traced."""
-    return get_opaque_trace_state() == _EAGER
 
 
 def _traced(array: Array, *others: Any) -> bool:

@@ -18,9 +18,10 @@ from .._core.call import Call
 from .._core.dense import dense_call
 from .._core.rule import Rule
 from .._core.sparse import sparse_call
+from .._native import eager
 from .._state_ops import assign_call, scatter_call
 from .atomic import Atomic
-from .cell import Cell, debugging, eager
+from .cell import Cell, debugging
 
 _CHECKS = {dense_call, sparse_call, assign_call, scatter_call}
 _TENSORS = {"grad", "delta", "indices"}
