@@ -40,14 +40,18 @@ def trained(optimizer, rate=0.01):
             theirs.apply_gradients([(tf.constant(grad), var)], global_step=finished)
         return var.numpy()
     case = next(case for case in cases.DENSE if case.name == optimizer.witness)
-    variables = {"var": var} | {x: tf.Variable(tf.zeros_like(var)) for x in case.state_names[1:]}
+    variables = {"var": var} | {
+        x: tf.Variable(tf.zeros_like(var) + optimizer.starts.get(x, 0))
+        for x in case.state_names[1:]
+    }
     for t, grad in enumerate(optimizers.GRADIENTS, 1):
         powers = {
             f"{beta}_power": float(np.float32(optimizer.theirs[beta]) ** t)
             for beta in ("beta1", "beta2")
             if f"{beta}_power" in case.arguments
         }
-        call(case, variables, {"lr": rate, "grad": grad, **powers, **optimizer.theirs})
+        settings = {key: x(t - 1) if callable(x) else x for key, x in optimizer.theirs.items()}
+        call(case, variables, {"lr": rate, "grad": grad, **powers, **settings})
     return var.numpy()
 
 
@@ -57,5 +61,5 @@ if __name__ == "__main__":
     for case in cases.ALL:
         # The first and last step: enough to see an error grow, and small enough to commit.
         results |= {f"{case}/{x}": op_history(case, x)[[0, -1]] for x in cases.dtypes(case)}
-    results |= {str(optimizer): trained(optimizer) for optimizer in optimizers.ALL}
+    results |= {str(optimizer): trained(optimizer) for optimizer in optimizers.WITNESSED}
     np.savez_compressed(PATH, **results)

@@ -36,7 +36,7 @@ def test_other_ranks(case, shape):
     )
 
 
-@each("optimizer", optimizers.ALL, ids=str)
+@each("optimizer", optimizers.WITNESSED, ids=str)
 def test_recorded_optimizer_is_current(optimizer):
     np.testing.assert_allclose(recorded()[str(optimizer)], witness.trained(optimizer), rtol=1e-4)
 

@@ -1,10 +1,13 @@
 """Every op in every form against TensorFlow's recorded results, and corners by pencil."""
 
+import inspect
+
 import cases
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from recorded import recorded
 
@@ -163,17 +166,29 @@ def test_count_up_to():
     assert ja.count_up_to(0, 2**40) == 1
 
 
-@each(
-    "schedule, expected",
-    [
-        (ja.linear_sign_decay(4), [1, 0.75, 0.5, 0.25, 0, 0]),
-        (ja.cosine_sign_decay(3), [1, 0.75, 0.25, 0, 0, 0]),
-        (ja.cosine_sign_decay(4, num_periods=1), [1, 0.5, 0, 0.5, 1, 1]),
-        (ja.cosine_sign_decay(4, num_periods=1, zero_after=0.5), [1, 0.5, 0, 0, 0, 0]),
-        (ja.restart_sign_decay(4, num_periods=2), [1, 0.5, 1, 0.5, 1, 1]),
-        (ja.restart_sign_decay(4, num_periods=2, zero_after=2), [1, 0.5, 1, 0.5, 0, 0]),
-    ],
-)
-def test_sign_decays(schedule, expected):
+SIGN_DECAYS = [
+    (ja.linear_sign_decay, (4,), [1, 0.75, 0.5, 0.25, 0, 0]),
+    (ja.cosine_sign_decay, (3,), [1, 0.75, 0.25, 0, 0, 0]),
+    (ja.cosine_sign_decay, (4, 1), [1, 0.5, 0, 0.5, 1, 1]),
+    (ja.cosine_sign_decay, (4, 1, 0.5), [1, 0.5, 0, 0, 0, 0]),
+    (ja.restart_sign_decay, (3,), [1, 0.75, 0.25, 1, 1, 1]),
+    (ja.restart_sign_decay, (4, 2), [1, 0.5, 1, 0.5, 1, 1]),
+    (ja.restart_sign_decay, (4, 2, 2), [1, 0.5, 1, 0.5, 0, 0]),
+]
+
+
+@each("factory, arguments, expected", SIGN_DECAYS)
+def test_sign_decays(factory, arguments, expected):
+    names = "decay_steps", "num_periods", "zero_after"
+    schedule = factory(**dict(zip(names, arguments, strict=False)))
     np.testing.assert_allclose([schedule(i) for i in range(6)], expected, atol=1e-6)
     np.testing.assert_allclose(jax.jit(schedule)(jnp.arange(6)), expected, atol=1e-6)
+
+
+def test_every_argument_of_every_sign_decay_leaves_its_default_in_some_case():
+    for name, factory in inspect.getmembers(ja, inspect.isfunction):
+        signature = inspect.signature(factory)
+        if signature.return_annotation == optax.Schedule:
+            given = [signature.bind(*x).arguments for made, x, _ in SIGN_DECAYS if made is factory]
+            for key, x in signature.parameters.items():
+                assert any(case.get(key, x.default) != x.default for case in given), (name, key)

@@ -1,12 +1,14 @@
 """The contracts that every transform meets."""
 
+import inspect
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from optimizers import ALL, DEFAULTS, GRADIENTS, START, step, train
+from optimizers import ALL, DEFAULTS, GRADIENTS, START, WITNESSED, step, train
 from recorded import recorded
 
 import jaxapply as ja
@@ -25,12 +27,49 @@ def trained(tx, gradients=FEW):
     return train(tx, START, gradients)[0]
 
 
-@every_variant
+def stepped(tx, gradients=FEW):
+    """`trained` by eager steps, which share one compilation among all the tests."""
+    params, state = START, tx.init(START)
+    for grads in gradients:
+        params, state = step(tx, params, state, grads)
+    return params
+
+
+def takes(optimizer, argument):
+    return argument in inspect.signature(optimizer.factory).parameters
+
+
+@each("optimizer", WITNESSED, ids=str)
 def test_follows_tensorflow_for_100_steps(optimizer):
     expected = recorded()[str(optimizer)]
     error = np.abs(trained(optimizer(), GRADIENTS) - expected).max(0)
     # Each size of gradient is held to the distance that its own weights moved.
     assert (error <= 2e-5 * np.abs(expected - START).max(0)).all()
+
+
+def test_every_argument_of_every_factory_leaves_its_default_in_some_case():
+    """Each case sets `learning_rate`, and `state_dtype` has a test of its own."""
+    elsewhere = {"catch_up", "rowwise_adagrad", "from_keras_config"}
+    unset = set()
+    for name, factory in inspect.getmembers(ja, inspect.isfunction):
+        signature = inspect.signature(factory)
+        if signature.return_annotation is optax.GradientTransformation and name not in elsewhere:
+            given = [x.ours for x in WITNESSED if x.name == name]
+            assert {} in given, f"{name} has no case with its defaults"
+            unset |= {
+                f"{name}({key})"
+                for key, x in signature.parameters.items()
+                if key not in ("learning_rate", "state_dtype")
+                and all(options.get(key, x.default) == x.default for options in given)
+            }
+    assert not unset
+    assert len(set(map(str, WITNESSED))) == len(WITNESSED)  # The names key the recording.
+
+
+@each("name", ["adadelta", "adam", "adamax", "add_sign", "power_sign"])
+def test_default_rate_is_tensorflows(name):
+    factory, rate = getattr(ja, name), 0.1 if "sign" in name else 0.001
+    close(*(step(tx, START, tx.init(START), FEW[0]) for tx in (factory(), factory(rate))))
 
 
 @every
@@ -44,7 +83,7 @@ def test_runs_with_jit_disabled(optimizer):
 @every
 def test_chain(optimizer):
     tx = optax.chain(optax.clip(0.01), optimizer())
-    close(trained(tx), trained(optimizer(), FEW.clip(-0.01, 0.01)))
+    close(trained(tx), stepped(optimizer(), FEW.clip(-0.01, 0.01)))
 
 
 @every
@@ -74,7 +113,7 @@ def test_inject_hyperparams_without_static_args(optimizer):
     params, state = START, tx.init(START)
     state.hyperparams["learning_rate"] = jnp.float32(0.01)
     params, _ = jax.jit(step, static_argnums=0)(tx, params, state, FEW[0])
-    close(params, trained(optimizer(), FEW[:1]))
+    close(params, stepped(optimizer(), FEW[:1]))
 
 
 @every
@@ -83,19 +122,20 @@ def test_masked_and_partition(optimizer):
     masked = optax.masked(optimizer(), {"a": True, "b": False})
     split = optax.partition({"x": optimizer(), "y": optax.identity()}, {"a": "x", "b": "y"})
     for tx in masked, split:
-        close(train(tx, params, gradients)[0], {"a": trained(optimizer()), "b": START + FEW.sum(0)})
+        close(train(tx, params, gradients)[0], {"a": stepped(optimizer()), "b": START + FEW.sum(0)})
 
 
 @every
 def test_multi_steps(optimizer):
-    tx = optax.MultiSteps(optimizer(), 2)
-    close(trained(tx, FEW.repeat(2, axis=0)), trained(optimizer()))
+    with jax.numpy_dtype_promotion("standard"):  # `MultiSteps` itself mixes integers and floats.
+        actual = trained(optax.MultiSteps(optimizer(), 2), FEW.repeat(2, axis=0))
+    close(actual, stepped(optimizer()))
 
 
 @every
 def test_vmap_over_learning_rates(optimizer):
     swept = jax.vmap(lambda rate: trained(optimizer(rate)))(jnp.array([0.5, 0.01]))
-    close(swept[1], trained(optimizer()))
+    close(swept[1], stepped(optimizer()))
 
 
 @every_variant
@@ -130,7 +170,7 @@ def test_none_gradient_leaves_its_slots_alone(optimizer):
     tx, params = optimizer(), {"a": START, "b": START}
     updates, state = tx.update({"a": None, "b": FEW[0]}, tx.init(params), params)
     assert updates["a"] is None
-    close(START + updates["b"], trained(tx, FEW[:1]))
+    close(START + updates["b"], stepped(optimizer(), FEW[:1]))
     for new, old in zip(state[1:], tx.init(params)[1:], strict=True):
         chex.assert_trees_all_equal(new and new["a"], old and old["a"])
 
@@ -138,7 +178,7 @@ def test_none_gradient_leaves_its_slots_alone(optimizer):
 @every
 def test_none_parameter_is_passed_over(optimizer):
     params, _ = train(optimizer(), {"a": None, "b": START}, {"a": None, "b": FEW})
-    close(params, {"a": None, "b": trained(optimizer())})
+    close(params, {"a": None, "b": stepped(optimizer())})
 
 
 @every
@@ -156,11 +196,12 @@ def test_donated_steps_keep_dtypes_and_trace_once(optimizer):
     assert state.count == 3
 
 
-@each("optimizer", [x for x in DEFAULTS if "gradient_descent" not in x.name], ids=str)
+@each("optimizer", [x for x in WITNESSED if not x.ours and takes(x, "state_dtype")], ids=str)
 def test_state_dtype_keeps_slots_in_full_precision(optimizer):
     params, gradients = jnp.zeros((4, 4), jnp.bfloat16), FEW[:1].astype(jnp.bfloat16)
     half, state = train(optimizer(state_dtype=jnp.float32), params, gradients)
-    _, expected = train(optimizer(), jnp.float32(params), jnp.float32(gradients))
+    tx, params = optimizer(), jnp.float32(params)
+    _, expected = step(tx, params, tx.init(params), jnp.float32(gradients[0]))
     assert half.dtype == jnp.bfloat16
     chex.assert_trees_all_equal_dtypes(state, expected)
     close(state, expected)
@@ -176,14 +217,14 @@ def test_exports_for_every_platform(optimizer):
     tx = optimizer()
     function = jax.jit(lambda params, grads: step(tx, params, tx.init(params), grads)[0])
     exported = jax.export.export(function, platforms=["cpu", "cuda", "tpu"])(START, FEW[0])
-    close(exported.call(START, FEW[0]), trained(tx, FEW[:1]))
+    close(exported.call(START, FEW[0]), stepped(optimizer(), FEW[:1]))
 
 
 @each("name", ["add_sign", "power_sign"])
 def test_scale_by_form_is_the_optimizer_without_its_rate(name):
     options = {"beta": 0.5, "sign_decay": ja.linear_sign_decay(3)}
     tx = optax.chain(getattr(ja, f"scale_by_{name}")(**options), optax.scale_by_learning_rate(0.1))
-    close(trained(tx), trained(getattr(ja, name)(0.1, **options)))
+    close(trained(tx), stepped(getattr(ja, name)(0.1, **options)))
 
 
 def test_complex_parameters():
