@@ -83,11 +83,18 @@ def test_concrete_bad_indices_are_refused(case):
 
 @each("case", INDEXED, ids=str)
 def test_traced_bad_indices_are_skipped_and_never_wrap(case):
-    expected = case.step(case.state(), {name: x[1:] for name, x in case.operands().items()})
     with jax.enable_x64():
         step = jax.jit(lambda ids: case.step(case.state(), case.operands() | {"indices": ids}))
-        for bad in -1, cases.SHAPE[0], 2**32 + 1:
-            chex.assert_trees_all_close(step(with_first_index(case, bad)), expected, atol=1e-6)
+        # No other id names the last row. So a step there, undone, is a step that was skipped.
+        aside = step(with_first_index(case, cases.SHAPE[0] - 1))
+        expected = {
+            k: np.vstack([np.asarray(aside[k])[:-1], x[-1]]) for k, x in case.state().items()
+        }
+        for axis in range(2 if "Nd" in case.name else 1):
+            for bad in -1, cases.SHAPE[axis], 2**32 + 1:
+                ids = with_first_index(case, 1)
+                ids.flat[axis] = bad
+                chex.assert_trees_all_close(step(ids), expected, atol=1e-6)
 
 
 @each("case", [cases.SPARSE[0], cases.STATE[3], cases.STATE[4], cases.STATE[-1]], ids=str)
@@ -163,6 +170,12 @@ def test_a_list_of_arrays_is_stacked_for_one_variable():
         (lambda: ja.scatter_nd_add(ONE, [[0, 0]], [1]), ValueError, "`indices` must have a last"),
         (lambda: ja.scatter_nd_add(ONE, [2, 0], [1, 1]), ValueError, "and another before it"),
         (lambda: ja.count_up_to(1.0, 3), TypeError, "`ref` must have a dtype that is integer"),
+        (lambda: ja.count_up_to([1], 3), ValueError, "`ref` must be a scalar"),
+        (
+            lambda: ja.scatter_nd_add(ONE, [[0]], [1], bad_indices_policy="ignore"),
+            ValueError,
+            "`bad_indices_policy` must be one of",
+        ),
         (lambda: ja.sparse_apply_adagrad(ONE, ONE, 1, [[1]], [[0]]), ValueError, "have rank 1"),
         (
             lambda: ja.sparse_apply_adagrad(ONE, ONE, 1, [1], [0], duplicates="mean"),
@@ -178,6 +191,16 @@ def test_a_list_of_arrays_is_stacked_for_one_variable():
         (lambda: ja.adam([0.1, 0.2]), ValueError, "adam: `learning_rate` must be a real scalar"),
         (lambda: ja.adam(state_dtype=int), TypeError, "adam: `state_dtype` must be a floating"),
         (lambda: ja.adagrad(0.1, 0), ValueError, "`initial_accumulator_value` must be positive"),
+        (lambda: ja.adagrad_da(0.1, 0), ValueError, "`initial_accumulator_value` must be positive"),
+        (lambda: ja.proximal_adagrad(0.1, 0), ValueError, "`initial_accumulator_value` must be"),
+        (lambda: ja.ftrl(0.1, -0.5, -1), ValueError, "`initial_accumulator_value` must be non-neg"),
+        (lambda: ja.power_sign(base=0), ValueError, "power_sign: `base` must be positive"),
+        (lambda: ja.scale_by_power_sign(0), ValueError, "`base` must be positive"),
+        (
+            lambda: ja.ftrl(lambda count: -1).update(ONE, ja.ftrl(1).init(ONE), ONE),
+            ValueError,
+            "ftrl: `learning_rate` must be non-negative, got -1",
+        ),
         (lambda: ja.linear_sign_decay(0), ValueError, "`decay_steps` must be positive"),
         (lambda: ja.adam().init({"n": 1}), TypeError, r"adam: `params\['n'\]` must have a dtype"),
         (lambda: ja.adam().update(ONE, optax.EmptyState()), TypeError, "must be the AdamState"),

@@ -11,8 +11,9 @@ from recorded import PATH
 
 
 def op_history(case, dtype, shape=cases.SHAPE):
-    def step(state, operands):
-        variables = {name: tf.Variable(x) for name, x in state.items()}
+    variables = {name: tf.Variable(x) for name, x in case.state(dtype, shape).items()}
+
+    def step(_, operands):
         call(case, variables, {**operands, **case.settings})
         return {name: x.numpy() for name, x in variables.items()}
 

@@ -54,6 +54,13 @@ def test_half_types_are_float32_rounded_once(case, dtype):
     chex.assert_trees_all_equal(half, jax.tree.map(lambda x: x.astype(dtype), single), strict=True)
 
 
+@each("case", [x for x in cases.plain(cases.DENSE) if cases.SQUARES & {*x.state_names}], ids=str)
+def test_no_float16_square_rounds_to_zero(case):
+    state = jax.tree.map(np.zeros_like, case.state(np.float16))
+    new = case.step(state, {"grad": np.full(cases.SHAPE, 1e-4, np.float16)})
+    assert all(np.asarray(new[name]).all() for name in cases.SQUARES & {*new})
+
+
 @each("dtype", cases.HALVES)
 @each("case", cases.STATE, ids=str)
 def test_state_ops_on_half_types(case, dtype):
@@ -125,13 +132,21 @@ def test_ftrl_is_zero_where_nothing_has_accumulated():
 )
 def test_sparse_derivatives_match_finite_differences(case):
     @jax.jit
+    @jax.value_and_grad
     def final(settings):
         return case.step(case.state(float), case.operands(0, float), **settings)["var"].sum()
 
     with jax.enable_x64():
-        for name, slope in jax.jit(jax.grad(final))(case.settings).items():
-            ends = [final(case.settings | {name: case.settings[name] + h}) for h in (1e-6, -1e-6)]
+        for name, slope in final(case.settings)[1].items():
+            moved = (case.settings | {name: case.settings[name] + h} for h in (1e-6, -1e-6))
+            ends = [final(settings)[0] for settings in moved]
             np.testing.assert_allclose(slope, (ends[0] - ends[1]) / 2e-6, rtol=1e-6)
+
+
+def test_negative_l1_is_no_penalty():
+    (case,) = (x for x in cases.DENSE if str(x) == "ApplyAdagradDA,l1=0.0")
+    history = cases.run(case, "float32", lambda *x: case.step(*x, l1=-1.0))
+    cases.assert_close(history[[0, -1]], recorded()[f"{case}/float32"])
 
 
 def test_tiny_signs_still_agree():

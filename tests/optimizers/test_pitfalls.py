@@ -32,6 +32,18 @@ def test_adam_adds_epsilon_before_bias_correction():
     assert_allclose(theirs / ours, 3.78, 2e-3)
 
 
+def test_adam_takes_nesterov_and_amsgrad_together():
+    # m = 1 and v = 1, under a maximum of 4; the step is (0.5 * 2 + 0.5 * m) / sqrt(4).
+    tx = ja.adam(1.0, 0.5, 0.75, 0.0, nesterov=True, amsgrad=True)
+    assert tx.update(jnp.array(2.0), tx.init(0.0)._replace(vhat=jnp.array(4.0)))[0] == -0.75
+
+
+def test_the_count_stops_before_it_wraps():
+    tx = ja.gradient_descent(0.1)
+    state = tx.init(0.0)._replace(count=jnp.int32(2**31 - 1))
+    assert tx.update(jnp.array(1.0), state)[1].count == 2**31 - 1
+
+
 def test_rmsprop_adds_epsilon_inside_the_root():
     var, _, _ = ja.apply_rms_prop(0.0, 0.0, 0.0, 1.0, 0.9, 0.0, 1e-7, 1e-5)
     assert_allclose(var, -1e-5 / (1e-11 + 1e-7) ** 0.5, 1e-6)

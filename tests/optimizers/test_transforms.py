@@ -102,7 +102,7 @@ def test_warm_up_from_zero_is_finite(optimizer):
 
 @each("multiply", [False, True])
 def test_ftrl_rests_at_rate_zero(multiply):
-    tx = ja.ftrl(0.0, l1=0.1, multiply_linear_by_lr=multiply)
+    tx = ja.ftrl(0.0, l1=0.1, l2_shrinkage=0.2, multiply_linear_by_lr=multiply)
     params, state = step(tx, START, tx.init(START), FEW[0])
     chex.assert_trees_all_equal((params, state[1:]), (START, tx.init(START)[1:]))
 
@@ -141,16 +141,17 @@ def test_vmap_over_learning_rates(optimizer):
 @every_variant
 def test_derivatives_match_finite_differences(optimizer):
     @jax.jit
+    @jax.value_and_grad
     def final(point):
         rate, params, gradients = point
         return train(optimizer(rate), params, gradients)[0].sum()
 
     with jax.enable_x64():
-        point = jnp.array(0.1), *(jnp.float64(x[..., -1]) for x in (GRADIENTS[5], FEW))
-        for i, slope in enumerate(jax.jit(jax.grad(final))(point)):
-            direction = jnp.cos(jnp.arange(slope.size)).reshape(slope.shape)
+        point = np.float64(0.1), *(np.float64(x[..., -1]) for x in (GRADIENTS[5], FEW))
+        for i, slope in enumerate(map(np.asarray, final(point)[1])):
+            direction = np.cos(np.arange(slope.size)).reshape(slope.shape)
             ahead, behind = (
-                final((*point[:i], point[i] + h * direction, *point[i + 1 :]))
+                final((*point[:i], point[i] + h * direction, *point[i + 1 :]))[0]
                 for h in (1e-6, -1e-6)
             )
             numeric = (ahead - behind) / 2e-6
