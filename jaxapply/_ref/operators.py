@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from .._core.types import DType
-from .cell import eager
+from .._native import eager
 
 Binary = Callable[["Operators", Any], Array]
 
