@@ -9,7 +9,6 @@ import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import starmap
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -22,8 +21,9 @@ from .._core.types import Tree
 from .state import sized_by_height
 
 _PRIME = 104_723  # An axis runs over rows if its length is a multiple of this.
-_JUDGED: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
+_JUDGED: WeakKeyDictionary[Any, dict[Any, bool]] = WeakKeyDictionary()
 
+_REMEDY = "Use `optax.partition` to keep that transform off the tables, or take dense steps."
 _REDUCES = (
     "reduces weights, slots or updates made from them over the rows of a table, "
     "but sees only the batch's rows (a norm of the gradient is fine, so clip first in a chain)"
@@ -60,13 +60,12 @@ def warn_if_rows_mix(
     small: Tree,
     heights: Mapping[int, int],
     extra_args: Mapping[str, Any],
-) -> None:
+) -> bool:
     """Warns, once for each `tx` and model, if the rows outside a batch would change its step.
 
-    `update_rows` calls it from its own body, after its refusals and before it steps, as
-    `warn_if_rows_mix(tx, grads, small, heights, extra_args)`. Only shapes and dtypes are read.
+    Returns whether the step is known to be right. Only shapes and dtypes are read.
     The first call with these shapes traces `tx` twice, or more often if its step changes with a
-    table's height, and later ones look up a set. A label or mask chosen by size is refused.
+    table's height, and later ones look up the verdict. A label or mask chosen by size is refused.
 
     Args:
         tx: The optimizer.
@@ -75,25 +74,29 @@ def warn_if_rows_mix(
         heights: The full height of each table, by its position in `jax.tree.leaves(small)`.
         extra_args: The keywords for `tx.update`.
     """
-    judged: set[Any] = set()
+    judged: dict[Any, bool] = {}
     with contextlib.suppress(TypeError):  # Not every callable can be a weak key.
         judged = _JUDGED.setdefault(tx.update, judged)
     leaves = jax.tree.leaves(small)
     batch = {key: len(leaves[key]) for key in heights}
-    model = jax.tree.structure(grads), *heights.items()
-    if not heights or model in judged or (case := (*model, *batch.values())) in judged:
-        return
-    if fault := _fault(partial(_trace, tx, grads, small, extra_args), batch, heights):
-        remedy = "Use `optax.partition` to keep that transform off the tables, or take dense steps."
-        message = f"update_rows: `tx` {fault}. The result may differ from a dense step's. {remedy}"
-        warnings.warn(message, stacklevel=3)
-    judged.add(model if fault else case)  # A batch of another length may fare differently.
+    model = jax.tree.structure(grads), *heights.items(), *extra_args
+    if not heights or model in judged:
+        return False
+    if (case := (*model, *batch.values())) not in judged:  # Another length may fare differently.
+        fault = _fault(partial(_trace, tx, grads, small, extra_args), batch, heights)
+        if fault:
+            message = f"update_rows: `tx` {fault}. The result may differ from a dense step's."
+            warnings.warn(f"{message} {_REMEDY}", stacklevel=3)
+        judged[model if fault else case] = fault == ""
+    return judged.get(case, False)
 
 
-def _fault(step_at: Callable[..., _Value], batch: dict[int, int], full: Mapping[int, int]) -> str:
+def _fault(
+    step_at: Callable[..., _Value], batch: dict[int, int], full: Mapping[int, int]
+) -> str | None:
     actual = step_at(batch)
     if actual.fault == _UNTRACED:  # It runs only eagerly, or the real step is about to say why not.
-        return ""
+        return None
     tall = step_at(dict.fromkeys(full, _PRIME * (max(full.values()) // _PRIME + 1)))
     if actual.formula == tall.formula or actual.formula == step_at(full).formula:
         return tall.fault
@@ -106,15 +109,17 @@ def _fault(step_at: Callable[..., _Value], batch: dict[int, int], full: Mapping[
 def _trace(tx: Any, grads: Tree, small: Tree, extra: Any, heights: Mapping[int, int]) -> _Value:
     """All that a step returns, as one value, with the tables at these heights."""
     structure: Any = jax.tree.structure(small)
+    keys = structure.unflatten(range(structure.num_leaves))
 
-    def resized(key: int, x: Any) -> Any:
+    def resized(x: Any, key: int) -> Any:
+        if x is None:
+            return None
         shape = (heights[key], *np.shape(x)[1:]) if key in heights else np.shape(x)
-        return None if x is None else jax.ShapeDtypeStruct(shape, jnp.result_type(x))
+        return jax.ShapeDtypeStruct(shape, jnp.result_type(x))
 
     try:
         grads, params = (
-            structure.unflatten(starmap(resized, enumerate(structure.flatten_up_to(tree))))
-            for tree in (grads, small)
+            jax.tree.map(resized, x, keys, is_leaf=lambda x: x is None) for x in (grads, small)
         )
         state = jax.eval_shape(tx.init, params)
         jaxpr = jax.make_jaxpr(lambda *x: tx.update(*x, **extra))(grads, state, params).jaxpr

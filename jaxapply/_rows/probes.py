@@ -1,7 +1,7 @@
 """Refuses the transforms around a `catch_up` that would make it go wrong without a sign."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,18 +18,20 @@ _PASS_THROUGH = optax.PartitionState, optax.MaskedState, optax.ApplyIfFiniteStat
 
 
 def check_around_catch_up(
-    update: Callable[..., Any], grads: Tree, state: Any, params: Tree, on_rows: Collection[int]
+    update: Callable[..., Any], grads: Tree, both: tuple[Any, Tree], places: tuple[Any, Tree]
 ) -> None:
     """Refuses the transforms around a `catch_up` that would also act on the rows left out.
 
-    `on_rows` holds the positions of the leaves of `(state, params)` that follow a table's rows.
+    `both` is the state and the parameters. `places` has None for their leaves that follow no table.
     """
-    if is_state(state):
+    if is_state(both[0]):
         return
-    _check_nothing_follows(state)
+    _check_nothing_follows(both[0])
 
     # A value is batched exactly if it depends on something batched, even through a `cond`.
-    leaves, structure = jax.tree.flatten((state, params))
+    structure: Any
+    leaves, structure = jax.tree.flatten(both)
+    on_rows = [i for i, x in enumerate(structure.flatten_up_to(places)) if x is not None]
     batch = {i: jax.eval_shape(lambda x: x[None], leaves[i]) for i in on_rows}
 
     def heard(batch: dict[int, Any]) -> list[Echo]:

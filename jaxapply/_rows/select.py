@@ -168,13 +168,9 @@ def _select(
         if lag is None
         else _caught_up(table, origins, lag, dtype)
     )
-    # A device that has the whole batch needs whole rows.
-    return (
-        rows if any(map(is_split, batches)) else replicate(rows, table),
-        origins,
-        renumbered,
-        too_large,
-    )
+    if not any(is_split(batch, table) for batch in batches):
+        rows = replicate(rows, table)  # A device that has the whole batch needs whole rows.
+    return rows, origins, renumbered, too_large
 
 
 def _caught_up(table: Array, origins: Array, lag: Lag, dtype: np.dtype) -> Array:

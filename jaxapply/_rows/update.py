@@ -1,6 +1,6 @@
 """Runs an Optax optimizer on the selected rows and writes them back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -63,91 +63,96 @@ def update_rows(
     _check_gradients(grads, rows.params)
     check_key(_OP, rounding_key)
     origins = _origins(params, rows)
-    leaves = jax.tree.leaves(params)
-    tables = {key: leaves[key] for key in origins}
+    tables = {key: x for key, x in enumerate(jax.tree.leaves(params)) if key in origins}
     owner = owners(lambda tables: tx.init(_replace(params, tables)), tables, opt_state)
     catches_up = bool(lags(_OP, params, opt_state).keys() & tables)
     if catches_up and not isinstance(rows.heights, CaughtUpHeights):
         wanted = "come from `select_rows(params, ids, opt_state)` when `tx` uses `catch_up`"
         raise ValueError(checks.must(_OP, "rows", wanted, "stale rows, selected without the state"))
     heights = {key: len(table) for key, table in tables.items()}
-    warn_if_rows_mix(tx, grads, rows.params, heights, extra_args)
+    right_on_rows = warn_if_rows_mix(tx, grads, rows.params, heights, extra_args)
+
+    selected, state = jax.tree.leaves(rows.params), jax.tree.leaves(opt_state)
+    slots = {key: [x for x, k in zip(state, owner, strict=True) if k == key] for key in tables}
+    places = {
+        key: Place(origins[key], [table, *slots[key]], [selected[key]], may_deal=right_on_rows)
+        for key, table in tables.items()
+    }
+    # Each leaf has the place of the table whose rows it follows, or None.
+    param_places = _like(params, map(places.get, range(len(selected))))
+    state_places = _like(opt_state, (None if key is None else places[key] for key in owner))
     update = partial(tx.update, **extra_args)
-    # Any other argument may be shaped like the small tables, or be a function of them.
-    may_deal = not any(callable(x) or np.ndim(x) for x in jax.tree.leaves(extra_args))
 
     def step(both: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
         params, opt_state = both
-        leaves, selected = jax.tree.leaves(params), jax.tree.leaves(rows.params)
-        state, structure = jax.tree.flatten(opt_state)
-        places = {
-            key: Place(
-                x,
-                [leaves[key], *(y for y, k in zip(state, owner, strict=True) if k == key)],
-                may_deal,
-            )
-            for key, x in origins.items()
-        }
-        small = _replace(
-            params, {key: _widened(x.take(leaves[key]), selected[key]) for key, x in places.items()}
-        )
-
         # Padding has a zero weight, a zero gradient and a fresh state, so it takes no step.
-        fresh_structure: Any
-        fresh, fresh_structure = jax.tree.flatten(tx.init(small))
-        if fresh_structure != structure:
-            raise sized_by_height()
-        small_state = [
-            x if key is None else unless_padding(places[key].origins, places[key].take(x), padding)
-            for x, key, padding in zip(state, owner, fresh, strict=True)
-        ]
-        keys = _replace(params, dict(enumerate(range(len(leaves)))))
-
-        def laid_out(grad: Any, key: int, small: Any) -> Any:
-            if grad is None:
-                return None
-            if (
-                getattr(grad, "dtype", None)
-                == jnp.result_type(selected[key])
-                != jnp.result_type(small)
-            ):
-                grad = grad.astype(jnp.result_type(small))  # The loss saw a cast of the parameters.
-            place = places.get(key)
-            return unless_padding(place.origins, place.spread(grad), 0) if place else grad
-
-        def written(old: Any, key: int | None, new: Any) -> Any:
-            return places[key].put(old, new, selected[key]) if key in places else new
-
-        small_grads = _map(laid_out, grads, keys, small)
-        inputs = small_grads, jax.tree.unflatten(structure, small_state), small
-        updates, new_state = update(*inputs)
-        _check_structure(opt_state, new_state)
-        if catches_up:
-            on_rows = [i for i, key in enumerate(owner) if key is not None]
-            check_around_catch_up(update, *inputs, on_rows + [len(owner) + key for key in tables])
-
-        state = list(map(written, state, owner, jax.tree.leaves(new_state)))
-        stepped = add_updates(updates, small, params, rounding_key)
-        params = _map(
-            lambda update, *x: x[0] if update is None else written(*x),
-            updates,
-            params,
-            keys,
-            stepped,
+        small = jax.tree.map(_take_weights, params, param_places, rows.params)
+        small_state = jax.tree.map(
+            _take_state, opt_state, state_places, _fresh(tx, small, opt_state)
         )
-        return params, jax.tree.unflatten(structure, state)
+        small_grads = _map(_take_gradient, grads, param_places, rows.params, small)
+
+        updates, new_state = update(small_grads, small_state, small)
+        new_state = _same_structure(opt_state, new_state)
+        if catches_up:
+            check_around_catch_up(
+                update, small_grads, (small_state, small), (state_places, param_places)
+            )
+        stepped = add_updates(updates, small, params, rounding_key)
+        return (
+            _map(_put_weights, updates, params, param_places, stepped),
+            jax.tree.map(_put, opt_state, state_places, new_state),
+        )
 
     return fuse(step, (params, opt_state))
 
 
-def _check_structure(state: Any, new_state: Any) -> None:
-    if len(jax.tree.leaves(new_state)) != len(jax.tree.leaves(state)):
+def _take_weights(param: Any, place: Place | None, selected: Any) -> Any:
+    """A table's rows, in the wider of their own dtype and the one that the loss saw."""
+    if place is None:
+        return param
+    rows = place.take(param)
+    return rows.astype(selected.dtype) if selected.dtype.itemsize > rows.dtype.itemsize else rows
+
+
+def _take_state(leaf: Any, place: Place | None, fresh: Any) -> Any:
+    return leaf if place is None else unless_padding(place.origins, place.take(leaf), fresh)
+
+
+def _take_gradient(grad: Any, place: Place | None, selected: Any, small: Any) -> Any:
+    if grad is None:
+        return None
+    if getattr(grad, "dtype", None) == jnp.result_type(selected) != jnp.result_type(small):
+        grad = grad.astype(jnp.result_type(small))  # The loss saw a cast of the parameters.
+    return grad if place is None else unless_padding(place.origins, place.spread(grad), 0)
+
+
+def _put(old: Any, place: Place | None, new: Any) -> Any:
+    return new if place is None else place.put(old, new)
+
+
+def _put_weights(update: Any, old: Any, place: Place | None, new: Any) -> Any:
+    return old if update is None else _put(old, place, new)
+
+
+def _fresh(tx: optax.GradientTransformation, small: Tree, state: Any) -> Any:
+    """A new state for the small tables, which must be laid out like that of the full ones."""
+    fresh = tx.init(small)
+    structure: Any = jax.tree.structure(fresh)
+    if structure != jax.tree.structure(state):
+        raise sized_by_height()
+    return fresh
+
+
+def _same_structure(state: Any, new_state: Any) -> Any:
+    if len(leaves := jax.tree.leaves(new_state)) != len(jax.tree.leaves(state)):
         wanted = (
             "keep the structure of its state (`optax.monitor` adds to it; measure the gradient "
             "in your own step instead)"
         )
         found = f"{jax.tree.structure(state)} and then {jax.tree.structure(new_state)}"
         raise ValueError(checks.must(_OP, "tx", wanted, found))
+    return _like(state, leaves)
 
 
 def _origins(params: Tree, rows: Rows) -> dict[int, Array]:
@@ -170,15 +175,13 @@ def _check_gradients(grads: Tree, small: Tree) -> None:
             raise ValueError(checks.must(_OP, "grads" + path, wanted, f"shape {np.shape(grad)}"))
 
 
+def _like(tree: Tree, leaves: Iterable[Any]) -> Tree:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
 def _replace(tree: Tree, new: Mapping[int, Any]) -> Tree:
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, [new.get(key, x) for key, x in enumerate(leaves)])
+    return _like(tree, (new.get(key, x) for key, x in enumerate(jax.tree.leaves(tree))))
 
 
 def _map(function: Any, *trees: Tree) -> Tree:
     return jax.tree.map(function, *trees, is_leaf=lambda x: x is None)
-
-
-def _widened(rows: Array, selected: Array) -> Array:
-    """`rows` in the wider of their own dtype and the one that the loss saw."""
-    return rows.astype(selected.dtype) if selected.dtype.itemsize > rows.dtype.itemsize else rows

@@ -56,7 +56,10 @@ def step(tx, loss, params, state, ids):
 
 
 def touched(tree):
-    return {name: x[np.array(TOUCHED[name])] for name, x in tree.items()}
+    return {name: np.asarray(x)[TOUCHED[name]] for name, x in tree.items()}
+
+
+SELECT, GRADIENT = jax.jit(ja.select_rows), jax.jit(jax.grad(loss))  # Compiled once for all.
 
 
 @reduces_weights
@@ -66,11 +69,11 @@ def test_equals_a_dense_step_on_the_touched_rows_and_leaves_the_rest(name):
     params, state = PARAMS, tx.init(PARAMS)
     small, small_state = touched(PARAMS), tx.init(touched(PARAMS))
     renumbered = {"wide": np.array([[0, 1], [0, -1]]), "embedding": (np.array([1, 0, 1]), 2)}
-    on_rows = jax.jit(partial(step, tx, loss))
-    dense = jax.jit(lambda p, s: optimizers.step(tx, p, s, jax.grad(loss)(p, renumbered)))
+    on_rows, dense = (jax.jit(partial(x, tx)) for x in (ja.update_rows, optimizers.step))
     for _ in range(3):
-        params, state = on_rows(params, state, IDS)
-        small, small_state = dense(small, small_state)
+        rows = SELECT(params, IDS)
+        params, state = on_rows(GRADIENT(rows.params, rows.ids), state, params, rows)
+        small, small_state = dense(small, small_state, GRADIENT(small, renumbered))
     chex.assert_trees_all_close(touched(params), small, rtol=1e-4, atol=1e-6)
 
     before = PARAMS, tx.init(PARAMS)
@@ -144,6 +147,18 @@ def test_none_gradient_leaves_a_table_alone():
     params, _ = ja.update_rows(tx, grads, tx.init(PARAMS), PARAMS, rows)
     np.testing.assert_array_equal(params["wide"], PARAMS["wide"])
     assert (params["embedding"][3] != PARAMS["embedding"][3]).all()
+
+
+def test_none_for_a_whole_subtree_does_not_hide_a_fault():
+    tx = optax.chain(ja.momentum(0.1), optax.clip_by_global_norm(0.1))
+    params = {"table": PARAMS["wide"], "frozen": PARAMS}
+
+    def one_step(params):
+        rows = ja.select_rows(params, {"table": [1]})
+        return ja.update_rows(tx, rows.params | {"frozen": None}, tx.init(params), params, rows)
+
+    with pytest.warns(UserWarning, match="reduces weights"):
+        jax.eval_shape(one_step, params)
 
 
 def test_numpy_float64_table():
