@@ -1,0 +1,72 @@
+"""What a row step compiles to: native loops here, and unique writes on accelerators."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from compiled import HEIGHT, LITTLE, native_only, scratch, table
+
+import jaxapply as ja
+
+each = pytest.mark.parametrize
+IDS = np.arange(0, HEIGHT, HEIGHT // 64)
+OPTIMIZERS = {
+    "adagrad": ja.adagrad(0.1),
+    "ftrl": ja.ftrl(0.1, l1=0.1),
+    "optax.adam": optax.adam(0.1),
+    "catch_up": ja.catch_up(ja.adam(0.1), 0.1),
+    "rowwise_adagrad": ja.rowwise_adagrad(0.1),
+}
+
+
+def step(tx, both, ids, dtype=None, rounding_key=None):
+    params, opt_state = both
+    rows = ja.select_rows(params, {"table": ids}, opt_state, dtype=dtype)
+
+    def loss(small):
+        return jnp.sin(small["table"][rows.ids["table"]]).sum() * jnp.sum(small.get("dense", 1))
+
+    value, grads = jax.value_and_grad(loss)(rows.params)
+    return ja.update_rows(tx, grads, opt_state, params, rows, rounding_key=rounding_key), value
+
+
+def with_state(tx, **params):
+    return params, jax.eval_shape(tx.init, params)
+
+
+@native_only
+@each("name", OPTIMIZERS)
+def test_only_native_loops_touch_the_table_and_its_slots(name):
+    tx = OPTIMIZERS[name]
+    lowered = jax.jit(partial(step, tx), donate_argnums=0).lower(with_state(tx, table=table()), IDS)
+    assert not re.search(rf"stablehlo.gather.*tensor<{HEIGHT}x", lowered.as_text())
+    text = lowered.compile().as_text()
+    makers = set(re.findall(rf"= [^=]*\[{HEIGHT}[],][^=]*? ([a-z-]+)\(", text))
+    assert makers - {"parameter", "tuple", "get-tuple-element"} == {"custom-call"}
+
+
+@each("platform", ["cuda", "tpu"])
+@each("name", OPTIMIZERS)
+def test_writes_are_marked_unique_on_accelerators(name, platform):
+    tx = OPTIMIZERS[name]
+    both = with_state(tx, table=table())
+    text = jax.export.export(jax.jit(partial(step, tx)), platforms=[platform])(both, IDS)
+    scatters = re.findall(
+        r'stablehlo.scatter".*?unique_indices = (\w+).*?\}\) : \(tensor<(\d+)x',
+        text.mlir_module(),
+        re.DOTALL,
+    )
+    assert {unique for unique, height in scatters if int(height) == HEIGHT} == {"true"}
+
+
+@each("dtype", ["float32", "bfloat16"])
+@each("name", ["catch_up", "rowwise_adagrad"])
+def test_no_scratch_grows_with_the_table(name, dtype):
+    tx = optax.chain(optax.clip_by_global_norm(1.0), OPTIMIZERS[name])
+    both = with_state(tx, table=table(dtype), dense=np.ones(3, np.float32))
+    wide = partial(step, tx, dtype=jnp.float32, rounding_key=jax.random.key(0))
+    assert scratch(wide, both, IDS) < LITTLE
