@@ -84,7 +84,8 @@ class _Plan:
             raise _injected("lr")
         peak = float(np.max(share, initial=0, where=np.isfinite(share)))
         if peak >= 1:
-            raise ValueError(checks.must(_OP, "learning_rate * weight_decay", "be below 1", peak))
+            wanted = "be below 1 at every step (hold a schedule constant once the run is over)"
+            raise ValueError(checks.must(_OP, "learning_rate * weight_decay", wanted, peak))
 
         self.pushes = max(self.decays["pushes"].values(), default=0.0)
         self.root = math.sqrt(max(self.decays["divides"].values(), default=1.0))

@@ -269,6 +269,7 @@ def test_state_of_other_parameters_is_refused():
         (lambda: ja.catch_up(ja.adam(b1=0.99, b2=0.9)), "come to rest.*got 1.04"),
         (lambda: ja.catch_up(ja.momentum(STEPPED, 0.99), 10), "come to rest.*got 1.02"),
         (lambda: ja.catch_up(ja.adagrad(1.0), 1.0), "must be below 1"),
+        (lambda: ja.catch_up(ja.adam(lambda t: (1 - t / 99) ** 2), 0.1), "hold a schedule const"),
         (lambda: ja.catch_up(ja.adam(), -1), "`weight_decay` must be non-negative"),
     ],
 )
