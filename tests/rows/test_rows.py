@@ -137,7 +137,8 @@ def test_ids_mirror_any_tree():
 
 def test_a_rejected_step_changes_no_row():
     tx = TRANSFORMS["finite"]
-    params, state = step(tx, lambda *x: loss(*x) * jnp.inf, PARAMS, tx.init(PARAMS), IDS)
+    diverged = jax.jit(partial(step, tx, lambda *x: loss(*x) * jnp.inf))
+    params, state = diverged(PARAMS, tx.init(PARAMS), IDS)
     chex.assert_trees_all_equal((params, state.inner_state), (PARAMS, tx.init(PARAMS).inner_state))
 
 
@@ -205,7 +206,7 @@ def test_no_scratch_grows_with_the_table(name, dtype):
 )
 def test_what_cannot_be_right_on_rows_is_refused(tx, reason):
     with pytest.raises(ValueError, match=f"update_rows: `opt_state.*{reason}"):
-        step(tx, loss, PARAMS, tx.init(PARAMS), IDS)
+        jax.eval_shape(lambda x: step(tx, loss, x, tx.init(x), IDS), PARAMS)
 
 
 @each(
@@ -275,7 +276,7 @@ def test_labels_that_go_by_size_are_refused_and_their_tree_works(make):
 def test_monitor_is_refused_by_name():
     tx = optax.chain(optax.monitor({"norm": optax.tree.norm}), optax.sgd(0.1))
     with pytest.raises(ValueError, match=r"`tx` must keep the structure.*`optax\.monitor`"):
-        step(tx, total, jnp.ones(9), tx.init(jnp.ones(9)), [1])
+        jax.eval_shape(lambda x: step(tx, total, x, tx.init(x), [1]), jnp.ones(9))
 
 
 @each("tx", [optax.adam(0.1), ja.rowwise_adagrad(0.1)])
@@ -283,7 +284,7 @@ def test_state_from_before_the_table_grew_is_refused(tx):
     with pytest.raises(
         ValueError, match=r"the table's 12 rows \(if the table grew.*got shape \(9,"
     ):
-        step(tx, total, jnp.ones((12, 2)), tx.init(jnp.ones((9, 2))), [1])
+        jax.eval_shape(lambda x: step(tx, total, x, tx.init(x[:9]), [1]), jnp.ones((12, 2)))
 
 
 def test_named_features_share_a_table():
