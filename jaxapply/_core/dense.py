@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from .._native import fuse
-from . import checks
+from . import checks, shortcut
 from .call import Call
 from .rule import Flags, Rule
 
@@ -15,7 +15,7 @@ from .rule import Flags, Rule
 def dense(op: str, rule: Rule, *state: Any, **arguments: Any) -> Any:
     """Steps `state`, the variable and its slots. Returns a tuple of them, or the variable alone."""
     if isinstance(state[0], (Array, np.ndarray)):  # Walking a tree is a third of an eager call.
-        (new,) = dense_call(op, rule, *state, **arguments).run()
+        new = tuple(shortcut.run(op, dense_call, rule, state, arguments))
         return new if rule.slots else new[0]
     name, gradients = _pop_gradient(op, arguments)
     trees = dict(zip(("var", *rule.slots), state, strict=True))

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array
 
-from . import checks
+from . import checks, shortcut
 from .call import Call
 from .indexing import narrow, replicate
 from .rule import Flags, Rule
@@ -17,7 +17,7 @@ _DUPLICATES = {"sequential": in_sequence, "sum": on_the_sum}
 
 def sparse(op: str, rule: Rule, *state: Any, **arguments: Any) -> Any:
     """Steps `state`, the variable and its slots. Returns a tuple of them, or the variable alone."""
-    new = sparse_call(op, rule, *state, **arguments).run()
+    new = tuple(shortcut.run(op, sparse_call, rule, state, arguments))
     return new if rule.slots else new[0]
 
 
