@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -28,7 +29,9 @@ def _adagrad_da(
     total += grad
     squares += grad**2
     divisor = l2 * global_step * lr + sqrt(squares)
-    return lr * shrink(-total, global_step * l1) / divisor, total, squares
+    new = lr * shrink(-total, global_step * l1) / divisor
+    # `jit` would drop an unused `var`, and its donated memory with it.
+    return jnp.where(True, new, var), total, squares
 
 
 _SLOTS = "gradient_accumulator", "gradient_squared_accumulator"
