@@ -66,7 +66,8 @@ def check_rows(mesh):
 
 
 def make_mesh(kind):
-    return jax.make_mesh((jax.device_count(),), ("rows",), axis_types=(AxisType[kind],))
+    devices = jax.devices()[:4]
+    return jax.make_mesh((len(devices),), ("rows",), (AxisType[kind],), devices=devices)
 
 
 if __name__ == "__main__":
