@@ -7,7 +7,7 @@ nav:
   - index.md
   - optimizers.md
   - Large tables:
-      - rows.md
+      - Row steps: rows.md
       - row-optimizers.md
       - catch-up.md
       - recipes.md
@@ -16,7 +16,7 @@ nav:
   - converting.md
   - Ref and threads: ref.md
   - Performance:
-      - performance.md
+      - Getting and measuring speed: performance.md
       - native.md
       - results/cpu-oldest.md
       - results/cpu-newest.md
@@ -26,6 +26,7 @@ exclude_docs: |
   mathml.py
   __pycache__
 hooks: [docs/mathml.py]
+extra_css: [style.css]
 validation:
   anchors: warn
   omitted_files: warn

@@ -8,6 +8,6 @@ from latex2mathml.converter import convert
 def on_page_markdown(markdown, **_):
     def render(fence):
         mathml = convert(fence[1], display="block")
-        return f'<div style="overflow-x: auto; padding: 0.4em 0">{mathml}</div>'
+        return f'<div class="equation">{mathml}</div>'
 
     return re.sub(r"```math\n(.*?)\n```", render, markdown, flags=re.DOTALL)

@@ -1,5 +1,6 @@
 """TensorFlow's training and variable-update ops for JAX: pure ops, Optax transforms and `Ref`."""
 
+from . import raw_ops
 from ._from_tensorflow import from_keras_config, from_tensorflow
 from ._optimizers.adadelta import AdadeltaState, adadelta, apply_adadelta, sparse_apply_adadelta
 from ._optimizers.adagrad import (
@@ -74,7 +75,8 @@ from ._optimizers.sign import (
 )
 from ._optimizers.sign_decay import cosine_sign_decay, linear_sign_decay, restart_sign_decay
 from ._ref import Ref
-from ._rows import CatchUpState, Rows, catch_up, select_rows, settle, update_rows
+from ._rows import CatchUpState, Rows, select_rows, settle, update_rows
+from ._rows.catch_up import catch_up  # From `_rows`, the manual would show the module of this name.
 from ._state_ops import (
     assign,
     assign_add,
@@ -94,10 +96,6 @@ from ._state_ops import (
     scatter_update,
 )
 from ._step import apply_gradients
-
-# isort: split
-# Last, because it is built from the names above.
-from . import raw_ops
 
 __version__ = "0.1.0"
 
@@ -190,7 +188,7 @@ __all__ = [
     "update_rows",
 ]
 
-# Pickles name a class by its module. Give them the public one, which outlives any private file.
+# A pickle records the module of a class. Name the public one, so that private files can be moved.
 for _name in __all__:
     if isinstance(_public := globals()[_name], type):
         _public.__module__ = __name__
