@@ -90,7 +90,7 @@ def from_keras_config(config: Mapping[str, Any]) -> optax.GradientTransformation
     rate = _rate(settings.pop("learning_rate"))
     settings = {key: _number(key, x, defaults[key] is None) for key, x in settings.items()}
     clips = [key for key in table.CLIPS if settings[key] is not None]
-    if family is table.KERAS_3 and len(clips) > 1:  # Keras refuses too, and we would skip one.
+    if family is table.KERAS_3 and len(clips) > 1:  # Keras refuses too. Only one would apply.
         remedy = "Keep one, and put the other in front with `optax.chain`"
         raise ValueError(refusal(OP, where, "clip in one way", " and ".join(clips), remedy))
 
@@ -101,7 +101,7 @@ def from_keras_config(config: Mapping[str, Any]) -> optax.GradientTransformation
 def _open(
     where: str, entry: Any, classes: Collection[str], remedy: str
 ) -> tuple[str, dict[str, Any]]:
-    """The class, which must be Keras's own and one of `classes`, and the settings of an entry."""
+    """Returns an entry's class name and settings. It must name one of Keras's own `classes`."""
     given = entry.get("config", {}) if isinstance(entry, Mapping) else None
     if not isinstance(given, Mapping) or not isinstance(entry.get("class_name"), str):
         wanted = 'be a dict like {"class_name": ..., "config": {...}}'
@@ -126,7 +126,7 @@ def _open(
 
 
 def _family(name: str, module: str, given: Mapping[str, Any]) -> table.Family:
-    """The generation of Keras that wrote a config. Without a sign of another, it is Keras 3."""
+    """The generation of Keras that wrote a config. If nothing tells, it is Keras 3."""
     if given.get("is_legacy_optimizer") is False or "jit_compile" in given:
         return table.KERAS_2
     legacy = "legacy" in module or (not module and "decay" in given)

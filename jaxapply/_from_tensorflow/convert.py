@@ -33,15 +33,16 @@ def from_tensorflow(
 
     Hyperparameters, slots and the step count come from the live optimizer, so restore any
     checkpoint with TensorFlow first. `params` is a copy of `variables`, with the same structure.
-    An optimizer that has taken no step gives a fresh state. What cannot be reproduced is refused.
+    An optimizer that has taken no step gives a fresh state. Anything that JAX would not
+    reproduce raises an error that says what to do instead.
 
     Args:
-        optimizer: One of `tf.compat.v1.train` or `tf_keras.optimizers.legacy`; SGD, Adagrad,
-            Adadelta, Adam, AdamW, Adamax, Nadam, RMSprop, Ftrl or Lion of Keras 2 or 3; or a
-            `LossScaleOptimizer` around one, in which case `tx` takes unscaled gradients.
+        optimizer: An optimizer of `tf.compat.v1.train` or `tf_keras.optimizers.legacy`, or the SGD,
+            Adagrad, Adadelta, Adam, AdamW, Adamax, Nadam, RMSprop, Ftrl or Lion of Keras 2 or 3.
+            It may be inside a `LossScaleOptimizer`, and `tx` then takes unscaled gradients.
         variables: Any pytree of TensorFlow or Keras variables that the optimizer trains.
-        learning_rate: A number or an Optax schedule, to replace the optimizer's rate. Required
-            where that is a custom schedule, a function or a computed tensor.
+        learning_rate: A number or an Optax schedule, to replace the optimizer's rate. You must
+            pass it if that rate is a custom schedule, a function or a computed tensor.
         step: Where the schedule resumes: an integer, or a variable such as `global_step`. By
             default it is the optimizer's own count, which most v1 optimizers lack.
         session: The session that holds the values, in graph mode.

@@ -14,7 +14,7 @@ from .refusal import refusal
 from .transforms import clip_by_leaf_norm, decay_before, mask_for, rate_at
 
 Carry = Callable[[Any, Tree], Any]
-"""From a fresh state of the table's transform and its parameters, the state to start with."""
+"""Takes a fresh state and its parameters, and returns that state with a run's slots and count."""
 
 _FLAGS = "nesterov", "amsgrad", "centered"
 _CLIPS = {
@@ -32,12 +32,12 @@ _INSTEAD = {
 
 @dataclass
 class Plan:
-    """A row of the table, with all that it takes to build the transform.
+    """A recipe from `table`, with everything else that is needed to build the transform.
 
     Attributes:
-        settings: Plain numbers for the keys that the row and its family name.
-        decays: By path, whether weight decay applies. If this is empty, it applies everywhere.
-        catches_up: Whether row steps must follow the dense run.
+        settings: A plain number for each setting that the recipe and its family name.
+        decays: For each parameter's path, whether weight decay applies. If empty, it always does.
+        catches_up: Whether to wrap the transform in `catch_up`.
     """
 
     op: str

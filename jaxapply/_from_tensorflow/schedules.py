@@ -18,7 +18,7 @@ def _float(count: Array) -> Array:
 def _divisor(value: float, count: Array) -> Array:
     """`value`, made to depend on the count so that XLA really divides by it.
 
-    It would multiply by the inverse, and fall short of a whole number of periods.
+    XLA multiplies by the inverse of a constant, which can fall short of a whole number of periods.
     """
     return lax.optimization_barrier(value + 0 * _float(count))
 

@@ -22,7 +22,7 @@ from .._optimizers.rmsprop import rmsprop
 
 
 class Recipe(NamedTuple):
-    """One row of a table. Keys are our names and values are TensorFlow's.
+    """How to convert one optimizer. In each mapping, keys are our names and values TensorFlow's.
 
     Attributes:
         factory: Makes the transform from the learning rate and `arguments`.
@@ -43,8 +43,8 @@ class Family(NamedTuple):
     """One generation of optimizers.
 
     Attributes:
-        title: Its name in messages.
-        recipes: A row for each class, and a second one where momentum changes the transform.
+        title: Tells it apart from the other generations.
+        recipes: A recipe for each class, and a second one where momentum changes the transform.
         options: The settings that all of its classes have. Each is off by default.
     """
 
@@ -58,7 +58,7 @@ class Family(NamedTuple):
         return [name for name in self.recipes if " " not in name]
 
     def recipe(self, name: str, has_momentum: Callable[[], Any]) -> Recipe:
-        """The row for a class. Only a class with two rows is asked about its momentum."""
+        """The recipe for a class. `has_momentum` is called only if the class has two recipes."""
         variant = f"{name} with momentum"
         return self.recipes[variant if variant in self.recipes and has_momentum() else name]
 
@@ -138,6 +138,8 @@ _FTRL = dict(
     beta="beta",
 )
 
+_keras_rmsprop = partial(rmsprop, initial_scale=0.0)
+
 _LEGACY = {
     "SGD": Recipe(gradient_descent),
     "SGD with momentum": Recipe(keras_momentum, _MOMENTUM, dict(accum="momentum")),
@@ -150,14 +152,14 @@ _LEGACY = {
     ),
     "RMSprop": Recipe(legacy_rmsprop, _RMSPROP, dict(ms="rms", mg="mg")),
     "RMSprop with momentum": Recipe(
-        partial(rmsprop, initial_scale=0.0),
+        _keras_rmsprop,
         dict(_RMSPROP, momentum="momentum"),
         dict(ms="rms", mom="momentum", mg="mg"),
     ),
     "Ftrl": Recipe(ftrl, _FTRL, dict(accum="accumulator", linear="linear")),
 }
 
-# From here on, a slot is an attribute that lists one variable for each of the model's.
+# In Keras 2 and 3, a slot is an attribute that lists one variable for each of the model's.
 _MOMENTS = dict(m="_momentums", v="_velocities")
 _ADAM_SLOTS = dict(_MOMENTS, vhat="_velocity_hats")
 
@@ -174,13 +176,9 @@ _KERAS_3 = {
     "AdamW": Recipe(adam, _ADAM, _ADAM_SLOTS),  # `weight_decay` is an option of every class.
     "Adamax": Recipe(adamax, _BETAS, dict(m="_m", v="_u")),
     "Nadam": Recipe(nadam, _BETAS, _MOMENTS, dict(m_cache="_u_product"), restore_product),
-    "RMSprop": Recipe(
-        partial(rmsprop, initial_scale=0.0),
-        _RMSPROP,
-        dict(ms="_velocities", mg="_average_gradients"),
-    ),
+    "RMSprop": Recipe(_keras_rmsprop, _RMSPROP, dict(ms="_velocities", mg="_average_gradients")),
     "RMSprop with momentum": Recipe(
-        partial(rmsprop, initial_scale=0.0),
+        _keras_rmsprop,
         dict(_RMSPROP, momentum="momentum"),
         dict(ms="_velocities", mom="_momentums", mg="_average_gradients"),
     ),
@@ -195,8 +193,8 @@ _KERAS_2 = _KERAS_3 | {
 
 CLIPS = "clipnorm", "global_clipnorm", "clipvalue"
 
-V1 = Family("`tf.compat.v1.train`", _V1)
-LEGACY = Family("`tf_keras.optimizers.legacy`", _LEGACY, (*CLIPS, "decay"))
+V1 = Family("v1", _V1)
+LEGACY = Family("legacy", _LEGACY, (*CLIPS, "decay"))
 KERAS_2 = Family("Keras 2", _KERAS_2, (*CLIPS, "weight_decay", "use_ema"))
 KERAS_3 = Family(
     "Keras 3", _KERAS_3, (*KERAS_2.options, "gradient_accumulation_steps", "loss_scale_factor")

@@ -75,7 +75,7 @@ class Reader:
         return Plan(OP, self.family, self.recipe, {key: self.number(key) for key in keys})
 
     def rate(self) -> ScalarOrSchedule:
-        """The learning rate, as a number or as the equal of a built-in schedule."""
+        """The learning rate, as a number or as the JAX equivalent of a built-in schedule."""
         rate = self.setting(self.rate_key())
         if not _varies(rate):
             return self.array(rate).item()
@@ -101,11 +101,11 @@ class Reader:
         return "_learning_rate"
 
     def has_momentum(self) -> bool:
-        """Whether the table's row "with momentum" applies."""
+        """Whether the recipe "with momentum" applies."""
         return bool(self.number("momentum"))
 
     def check(self) -> None:
-        """Refuses what this generation can do and no transform reproduces."""
+        """Refuses the options of this generation that no transform reproduces."""
 
     def is_built(self) -> bool:
         """Whether the optimizer has made its slots."""
@@ -134,7 +134,7 @@ class Reader:
             self.optimizer._create_slots(variables)
 
     def count(self) -> tuple[int, bool]:
-        """The number of finished steps and True, or a lower bound on it and False."""
+        """The number of finished steps, and whether that is exact or only a lower bound."""
         count = self.number("_iterations") or 0
         if count and self.recipe.slots and not self.is_built():
             wanted, remedy = self.advice_on_slots()

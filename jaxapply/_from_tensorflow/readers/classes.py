@@ -10,7 +10,7 @@ _TORCH = "keras.src.backend.torch."
 
 
 def builtin_base(value: Any, packages: Mapping[str, Collection[str]]) -> tuple[str, type] | None:
-    """The nearest class of `value` that `packages` lists, after the name of its package."""
+    """Finds the nearest class of `value` that `packages` lists. Returns its package and itself."""
     for base in type(value).__mro__:
         package = base.__module__.rpartition(".")[0]
         if base.__name__ in packages.get(package, ()):

@@ -18,7 +18,8 @@ class Keras2Reader(Reader):
         return getattr(self.optimizer, self.index, {})
 
     def setting(self, key: str) -> Any:
-        absent = key == "adaptive_epsilon" and not hasattr(self.optimizer, key)  # It came late.
+        # Older releases of Keras 2 do not have this option.
+        absent = key == "adaptive_epsilon" and not hasattr(self.optimizer, key)
         return False if absent else super().setting(key)
 
     def is_built(self) -> bool:
@@ -36,7 +37,7 @@ class Keras2Reader(Reader):
         return bool(self.optimizer._use_weight_decay(variable))
 
     def finish_restoring(self, variables: Sequence[Any]) -> None:
-        """`build` makes all the variables, in an order that only the user knows."""
+        """Does nothing. The user must call `build`, since only they know the variables' order."""
 
 
 class Keras3Reader(Keras2Reader):

@@ -48,7 +48,8 @@ class V1Reader(Reader):
         powers = [self.array(stored[name]).item() for name in ("beta1_power", "beta2_power")]
         tiny = float(np.finfo(np.float32).tiny)
         alive = [(b, p) for b, p in zip(betas, powers, strict=True) if 0 < b < 1 and p >= tiny]
-        # The smaller beta tells steps apart best. With neither left, any late count steps alike.
+        # The smaller beta gives the most precise count. Once both powers have underflowed, the step
+        # no longer depends on the count, so a lower bound will do.
         beta, power = min(alive, default=(max(betas), tiny))
         count = max(round(math.log(power, beta)) - 1, 0) if 0 < beta < 1 else 0
         if not np.allclose(1 - np.power(betas, count + 1), np.subtract(1, powers), rtol=1e-3):
