@@ -56,7 +56,7 @@ def scatter_nd_call(
     checks.choice(op, "bad_indices_policy", bad_indices_policy, ("", "DEFAULT", "ERROR", "IGNORE"))
     ref = checks.table(op, "ref", ref, _kinds(how, logical=True))
     ids = checks.integers(op, "indices", indices)
-    # TensorFlow takes a vector for row numbers but drops all after the first, so more is ambiguous.
+    # TensorFlow reads a flat vector as row numbers but uses only the first, so refuse a longer one.
     *batch, depth = (*ids.shape, 1) if ids.shape in ((), (0,), (1,)) else ids.shape
     if not (batch and 1 <= depth <= len(ref.shape)):
         wanted = f"have a last axis of length 1 to {len(ref.shape)}, and another before it"
@@ -87,7 +87,7 @@ def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Arr
     if how == "update":
         repeats = on_the_last
     elif how in ("add", "sub") and table.dtype in (jnp.float16, jnp.bfloat16):
-        repeats = on_the_sum  # A half type would soon round each further update away.
+        repeats = on_the_sum  # Added one by one, small updates would be lost to rounding.
     elif how in _JAX_SCATTERS and table.dtype not in (bool, jnp.bfloat16):
         return natively(by_jax, step, [table], index, updates)[0]
     elif jax.export.is_symbolic_dim(shape[0]) or (how == "div" and checks.kind(table.dtype) == "i"):
@@ -100,7 +100,10 @@ def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Arr
 def _in_sequence_on_cpu(
     combine: Callable[..., Array], step: Callable[..., Any], *arrays: Any
 ) -> Any:
-    """The CPU rounds as TensorFlow does. An accelerator would crawl through the ids one by one."""
+    """Applies repeated ids one by one on a CPU, so that the result is rounded as in TensorFlow.
+
+    That would be very slow on an accelerator, which therefore `combine`s their updates first.
+    """
     return jax.lax.platform_dependent(
         *arrays, cpu=partial(in_sequence, step), default=partial(on_the_total, combine, step)
     )
@@ -131,10 +134,10 @@ def assign_sub(ref: Value, value: Value, *, use_locking: bool = False) -> Array:
 def scatter_update(
     ref: Value, indices: Value, updates: Value, *, use_locking: bool = True
 ) -> Array:
-    """Returns `ref` with the rows `indices` set to `updates`. The last of any duplicates wins.
+    """Returns `ref` with the rows at `indices` set to `updates`.
 
     `indices` may have any shape. `updates` is a scalar, or has the shape
-    `indices.shape + ref.shape[1:]`.
+    `indices.shape + ref.shape[1:]`. If an index repeats, its last update wins.
 
     Examples:
         >>> ja.scatter_update([0, 0, 0], [2, 0, 2], [7, 8, 9])
@@ -144,22 +147,22 @@ def scatter_update(
 
 
 def scatter_add(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
-    """Like `scatter_update`, but adds to the rows. Duplicates compound."""
+    """Like `scatter_update`, but adds to the rows, once for each time that an index occurs."""
     return scatter_call("scatter_add", "add", ref, indices, updates).run()
 
 
 def scatter_sub(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
-    """Like `scatter_update`, but subtracts from the rows. Duplicates compound."""
+    """Like `scatter_update`, but subtracts from the rows, once for each time an index occurs."""
     return scatter_call("scatter_sub", "sub", ref, indices, updates).run()
 
 
 def scatter_mul(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
-    """Like `scatter_update`, but multiplies the rows. Duplicates compound."""
+    """Like `scatter_update`, but multiplies the rows, once for each time that an index occurs."""
     return scatter_call("scatter_mul", "mul", ref, indices, updates).run()
 
 
 def scatter_div(ref: Value, indices: Value, updates: Value, *, use_locking: bool = False) -> Array:
-    """Like `scatter_update`, but divides the rows. Duplicates compound.
+    """Like `scatter_update`, but divides the rows, once for each time that an index occurs.
 
     Integers truncate towards zero. A concrete zero in `updates` is refused.
 
@@ -188,11 +191,11 @@ def scatter_nd_update(
     use_locking: bool = True,
     bad_indices_policy: str = "",
 ) -> Array:
-    """Returns `ref` with the slices at `indices` set to `updates`. The last of any duplicates wins.
+    """Returns `ref` with the slices at `indices` set to `updates`.
 
     The last axis of `indices`, of length k, addresses the first k axes of `ref`. `updates` has the
-    shape `indices.shape[:-1] + ref.shape[k:]`. With `bad_indices_policy="IGNORE"`, concrete indices
-    outside `ref` are skipped instead of refused.
+    shape `indices.shape[:-1] + ref.shape[k:]`. If an index repeats, its last update wins. With
+    `bad_indices_policy="IGNORE"`, concrete indices outside `ref` are skipped instead of refused.
 
     Examples:
         >>> print(ja.scatter_nd_update([[0, 0], [0, 0]], [[0, 1], [1, 0]], [7, 8]))
@@ -212,7 +215,7 @@ def scatter_nd_add(
     use_locking: bool = False,
     bad_indices_policy: str = "",
 ) -> Array:
-    """Like `scatter_nd_update`, but adds; on bools, OR. Duplicates compound."""
+    """Like `scatter_nd_update`, but adds every update. On bools, it computes OR."""
     return scatter_nd_call("scatter_nd_add", "add", ref, indices, updates, bad_indices_policy).run()
 
 
@@ -224,7 +227,7 @@ def scatter_nd_sub(
     use_locking: bool = False,
     bad_indices_policy: str = "",
 ) -> Array:
-    """Like `scatter_nd_update`, but subtracts; on bools, XOR. Duplicates compound."""
+    """Like `scatter_nd_update`, but subtracts every update. On bools, it computes XOR."""
     return scatter_nd_call("scatter_nd_sub", "sub", ref, indices, updates, bad_indices_policy).run()
 
 
@@ -255,7 +258,8 @@ def scatter_nd_max(
 def count_up_to(ref: Value, limit: int) -> Array:
     """Returns the integer scalar `ref` plus 1.
 
-    A counter that has reached `limit` is refused when concrete, and stays as it is when traced.
+    If the counter has reached `limit`, a concrete one raises a `ValueError` and a traced one is
+    returned unchanged.
 
     Examples:
         >>> print(ja.count_up_to(2, 3))
@@ -265,7 +269,7 @@ def count_up_to(ref: Value, limit: int) -> Array:
 
 
 def count_call(op: str, ref: Any, limit: Any) -> Call:
-    """The checked call of `count_up_to`, if it may go ahead."""
+    """The checked call of `count_up_to`. It refuses a concrete counter that is at its limit."""
     ref = checks.array(op, "ref", ref, "i")
     if ref.shape:
         raise ValueError(checks.must(op, "ref", "be a scalar", f"shape {ref.shape}"))

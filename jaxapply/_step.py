@@ -26,11 +26,12 @@ def apply_gradients(
     rounding_key: Array | None = None,
     **extra_args: Any,
 ) -> tuple[Tree, optax.OptState]:
-    """`tx.update` and `optax.apply_updates` in one call. Returns `(params, opt_state)`.
+    """Calls `tx.update` and `optax.apply_updates` as one step. Returns `(params, opt_state)`.
 
-    On the CPU, inside a `jit` that donates `params` and `opt_state`, the elementwise part of the
-    step makes one pass over memory. A parameter whose gradient is `None` stays as it is, and so do
-    its slots. `tx.update` is traced on its own, so it must return any metric in its state.
+    On a CPU, inside a `jit` that donates `params` and `opt_state`, the elementwise part of the step
+    makes one pass over memory. A parameter whose gradient is `None` stays as it is, and so do its
+    slots. `tx.update` is traced as a separate function, so a transform that computes a metric must
+    return it in its state. Storing it anywhere else would leak a tracer.
 
     Args:
         tx: Any Optax transform.
@@ -42,7 +43,6 @@ def apply_gradients(
         extra_args: Passed on to `tx.update`.
 
     Examples:
-        >>> import jax.numpy as jnp
         >>> params, tx = jnp.array([1.0, 2.0]), optax.sgd(0.5)
         >>> params, opt_state = ja.apply_gradients(tx, jnp.ones(2), tx.init(params), params)
         >>> print(params)
@@ -63,7 +63,11 @@ def apply_gradients(
 def _skipping_none(
     update: Callable[..., Any], grads: Tree, state: Any, params: Tree
 ) -> tuple[Tree, Any]:
-    """`update`, also for Optax's own transforms, most of which fail on `None` or drop its slots."""
+    """Calls `update`, and leaves alone each parameter whose gradient is `None`, and its slots.
+
+    Most of Optax's transforms fail on `None` or drop the parameter's slots. Those are called again
+    with zeros, and the old slots are put back afterwards.
+    """
 
     def where_none(function: Callable[[Any], Any], tree: Tree, others: Tree) -> Tree:
         return jax.tree.map(
@@ -81,7 +85,7 @@ def _skipping_none(
     skips = len(jax.tree.leaves(grads)) < len(jax.tree.leaves(params))
     if not (skips and any(map(has_slots, jax.tree.leaves(state, has_slots)))):
         return update(grads, state, params)
-    with contextlib.suppress(TypeError, ValueError):  # Any other fault comes up again below.
+    with contextlib.suppress(TypeError, ValueError):  # An unrelated error is raised again below.
         updates, new = update(grads, state, params)
         structure: Any = jax.tree.structure(new)
         if structure == jax.tree.structure(state):
@@ -109,7 +113,7 @@ def check_key(op: str, key: Any) -> None:
 
 
 def add_updates(updates: Tree, params: Tree, stored: Tree, key: Array | None) -> Tree:
-    """`params + updates`, rounded once to the dtypes of `stored`: at random if there is a `key`."""
+    """Returns `params + updates` in the dtypes of `stored`, rounded at random if given a `key`."""
     positions = itertools.count()
 
     def add(update: Any, param: Any, like: Any) -> Any:

@@ -1,6 +1,7 @@
-"""`tf.raw_ops` on `Ref`s: the same names, keywords and defaults, updating in place.
+"""The ops of `tf.raw_ops`, with the same names, keywords and defaults. They update `Ref`s in place.
 
-Arguments are keyword-only. Resource forms return None, and ref forms return their `Ref`.
+Arguments are keyword-only. The ops with `Resource` or `VariableOp` in their name return None, and
+the others return the `Ref` that they updated. Both counting ops return the old count instead.
 `use_locking` and `name` are accepted and do nothing.
 
 Examples:
@@ -74,12 +75,12 @@ _FAMILIES = [
 
 
 def CountUpTo(*, ref: Ref, limit: int, name: str | None = None) -> Array:
-    """`jaxapply.count_up_to` in place. Returns the count from before."""
+    """Runs `jaxapply.count_up_to` in place, and returns the old count."""
     return count("CountUpTo", "ref", ref, limit)
 
 
 def ResourceCountUpTo(*, resource: Ref, limit: int, T: object, name: str | None = None) -> Array:
-    """`jaxapply.count_up_to` in place. Returns the count from before, whose dtype is `T`."""
+    """Runs `jaxapply.count_up_to` in place, and returns the old count, whose dtype must be `T`."""
     return count("ResourceCountUpTo", "resource", resource, limit, T)
 
 

@@ -1,1 +1,1 @@
-"""One family of optimizers a file: its rule, ops, transform and state."""
+"""Each file has one family of optimizers: its rule, ops, transform and state."""

@@ -25,9 +25,9 @@ def _adadelta(
 def _from_new_slots(
     grad: Array, *slots: Array, lr: Array, rho: Array, epsilon: Array
 ) -> tuple[Array, ...]:
-    # Optax adds the update after the slots are overwritten, so one that needed the old
-    # `accum_update + epsilon` would have to be stored. Solving for that loses no digits, since
-    # every term is positive.
+    # Optax adds the update after the slots have been overwritten. An update that read the old
+    # `accum_update` would therefore need an array of its own, so this recovers the old
+    # `accum_update + epsilon` from the new slots. That loses no digits, as every term is positive.
     _, accum, accum_update = _adadelta(grad, *slots, lr=lr, rho=rho, epsilon=epsilon)
     scaled = grad / sqrt(accum + epsilon)
     old = divide(accum_update + rho * epsilon, rho + (1 - rho) * scaled**2)
@@ -87,7 +87,7 @@ def sparse_apply_adadelta(
     use_locking: bool = False,
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array, Array]:
-    """`apply_adadelta` on the rows `indices`, with one row of `grad` for each."""
+    """Runs `apply_adadelta` on the rows at `indices`. `grad` has a row for each index."""
     return sparse(
         "sparse_apply_adadelta",
         ADADELTA,
@@ -118,10 +118,10 @@ def adadelta(
     *,
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
-    """`apply_adadelta` as a transform, like `tf.compat.v1.train.AdadeltaOptimizer`.
+    """Adadelta, as in `tf.compat.v1.train.AdadeltaOptimizer`. See `apply_adadelta` for the step.
 
     Args:
-        learning_rate: A number or a schedule. The paper's method is a rate of 1.
+        learning_rate: A number or a schedule. A rate of 1 gives the method of the paper.
         rho: The decay of both averages.
         eps: Added inside both square roots.
         state_dtype: The dtype of the slots; by default, the parameters'.

@@ -56,7 +56,7 @@ def apply_adagrad_da(
         S += grad**2
         var = -lr * sign(G) * max(|G| - global_step * l1, 0) / (l2 * global_step * lr + sqrt(S))
 
-    The old `var` plays no part. `global_step` is the number of this step, from 1.
+    The old `var` does not affect the result. `global_step` numbers this step, counting from 1.
 
     Examples:
         >>> var, total, squares = ja.apply_adagrad_da([9.0], [2.0], [3.0], [1.0], 0.5, 1.0, 0.0, 1)
@@ -91,7 +91,7 @@ def sparse_apply_adagrad_da(
     use_locking: bool = False,
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array, Array]:
-    """`apply_adagrad_da` on the rows `indices`, with one row of `grad` for each."""
+    """Runs `apply_adagrad_da` on the rows at `indices`. `grad` has a row for each index."""
     return sparse(
         "sparse_apply_adagrad_da",
         ADAGRAD_DA,
@@ -128,13 +128,14 @@ def adagrad_da(
     *,
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
-    """`apply_adagrad_da` as a transform. It needs `params` and goes last in a chain.
+    """Adagrad with dual averaging. See `apply_adagrad_da` for the step.
 
-    Its first step discards the initial weights, which suits linear models and not deep ones.
+    Its `update` needs `params`, and it must come last in a chain. Its first step discards the
+    initial weights, which suits linear models and not deep ones.
 
     Args:
         learning_rate: A number or a schedule.
-        initial_accumulator_value: Where `gradient_squared_accumulator` starts; positive.
+        initial_accumulator_value: The first value of `gradient_squared_accumulator`; positive.
         l1: The strength of the L1 penalty, which sets weights to exactly 0.
         l2: The strength of the L2 penalty.
         state_dtype: The dtype of the slots; by default, the parameters'.

@@ -93,8 +93,8 @@ def apply_adam(
         v = beta2 * v + (1 - beta2) * grad**2
         var -= lr * sqrt(1 - beta2_power) / (1 - beta1_power) * m / (sqrt(v) + epsilon)
 
-    On step t, from 1, pass `beta1**t` and `beta2**t` as the powers. With `use_nesterov`, the last
-    line has `beta1 * m + (1 - beta1) * grad` for `m`.
+    On step t, counting from 1, pass `beta1**t` and `beta2**t` as the powers. With `use_nesterov`,
+    the last line uses `beta1 * m + (1 - beta1) * grad` in place of `m`.
 
     Examples:
         >>> var, m, v = ja.apply_adam([1.0], [0.0], [0.0], 0.5, 0.75, 0.25, 0.5, 0.75, 0.0, [2.0])
@@ -133,7 +133,9 @@ def apply_adam_with_amsgrad(
     *,
     use_locking: bool = False,
 ) -> tuple[Tree, Tree, Tree, Tree]:
-    """`apply_adam` with `vhat` under the root. Returns the new `(var, m, v, vhat)`.
+    """One step of AMSGrad. Returns the new `(var, m, v, vhat)`.
+
+    This is `apply_adam`, except that it divides by the root of `vhat` and not of `v`:
 
         vhat = max(vhat, v)
 
@@ -225,15 +227,16 @@ def adam(
     amsgrad: bool = False,
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
-    """`apply_adam` as a transform, like `tf.compat.v1.train.AdamOptimizer`.
+    """Adam, as in `tf.compat.v1.train.AdamOptimizer`. See `apply_adam` for the step.
 
     Args:
         learning_rate: A number or a schedule.
         b1: The decay of `m`.
         b2: The decay of `v`.
         eps: Added to `sqrt(v)` before bias correction; Optax's `adam` adds it after.
-        nesterov: The op's `use_nesterov`, which is not Nadam.
-        amsgrad: Whether to follow `apply_adam_with_amsgrad`.
+        nesterov: Whether to use Nesterov momentum, as the op's `use_nesterov` does. This is not the
+            same as Nadam.
+        amsgrad: Whether to divide by the largest `v` so far, as `apply_adam_with_amsgrad` does.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
     rule = AMSGRAD if flag("adam", "amsgrad", amsgrad) else ADAM
@@ -259,7 +262,7 @@ def adamax(
     *,
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
-    """`apply_ada_max` as a transform.
+    """AdaMax, which is Adam with a maximum in place of the mean square. See `apply_ada_max`.
 
     Args:
         learning_rate: A number or a schedule.

@@ -50,7 +50,7 @@ def _ftrl(
 def _ftrl_or_rest(
     var: Array, grad: Array, *slots: Array, lr: Array, l2_shrinkage: Array, **settings: Any
 ) -> tuple[Array, ...]:
-    resting = lr == 0  # A warm-up starts there. Without a gradient, the slots stay as they are.
+    resting = lr == 0  # As at the start of a warm-up. A zero gradient then keeps the slots.
     grad, l2_shrinkage = jnp.where(resting, 0, grad), jnp.where(resting, 0, l2_shrinkage)
     new, accum, linear = _ftrl(
         var, grad, *slots, lr=jnp.where(resting, 1, lr), l2_shrinkage=l2_shrinkage, **settings
@@ -91,7 +91,7 @@ def apply_ftrl(
         accum += grad**2
         var = -sign(linear) * max(|linear| - l1, 0) / (P(accum) / lr + 2 * l2)
 
-    `var` is rebuilt from the slots, so a zero gradient on fresh slots sets a weight to 0.
+    `var` is rebuilt from the slots, so a weight that has had only zero gradients becomes 0.
 
     Args:
         var: The weights.
@@ -103,8 +103,8 @@ def apply_ftrl(
         l2: The strength of the L2 penalty; non-negative.
         lr_power: Usually -0.5, and 0 for a fixed rate; non-positive.
         use_locking: Does nothing.
-        multiply_linear_by_lr: Stores `linear` multiplied by `lr`, so that past gradients keep the
-            rate that they came at. `l1` and `l2` still go by the current rate.
+        multiply_linear_by_lr: Whether to store `linear` multiplied by `lr`, so that each past
+            gradient keeps the rate of its own step. `l1` and `l2` still use the current rate.
 
     Examples:
         >>> zeros = [0.0, 0.0]
@@ -142,7 +142,7 @@ def sparse_apply_ftrl(
     multiply_linear_by_lr: bool = False,
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array, Array]:
-    """`apply_ftrl` on the rows `indices`, with one row of `grad` for each."""
+    """Runs `apply_ftrl` on the rows at `indices`. `grad` has a row for each index."""
     return sparse(
         "sparse_apply_ftrl",
         FTRL,
@@ -174,9 +174,10 @@ def apply_ftrl_v2(
     use_locking: bool = False,
     multiply_linear_by_lr: bool = False,
 ) -> tuple[Tree, Tree, Tree]:
-    """`apply_ftrl` with `2 * l2_shrinkage * var` added to the gradient that goes into `linear`.
+    """One step of FTRL with L2 shrinkage. Returns the new `(var, accum, linear)`.
 
-    `l2_shrinkage` must be non-negative. It stays out of `accum`.
+    This is `apply_ftrl`, except that `2 * l2_shrinkage * var` is added to the gradient that goes
+    into `linear`. `accum` still sums the plain gradient's squares. `l2_shrinkage` is non-negative.
 
     Examples:
         >>> print(*ja.apply_ftrl_v2([1.0], [0.0], [0.0], [2.0], 1.0, 0.0, 0.0, 0.5, -0.5))
@@ -214,7 +215,7 @@ def sparse_apply_ftrl_v2(
     multiply_linear_by_lr: bool = False,
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array, Array]:
-    """`apply_ftrl_v2` on the rows `indices`, with one row of `grad` for each."""
+    """Runs `apply_ftrl_v2` on the rows at `indices`. `grad` has a row for each index."""
     return sparse(
         "sparse_apply_ftrl_v2",
         FTRL,
@@ -253,15 +254,16 @@ def ftrl(
     multiply_linear_by_lr: bool = False,
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
-    """`apply_ftrl_v2` as a transform, like `tf.compat.v1.train.FtrlOptimizer`.
+    """FTRL, as in `tf.compat.v1.train.FtrlOptimizer`. See `apply_ftrl_v2` for the step.
 
-    It needs `params` and goes last in a chain. Its first step sets every weight whose gradient is
-    zero to 0; `update_rows` leaves the rows outside the batch alone.
+    Its `update` needs `params`, and it must come last in a chain. Without `l2_shrinkage`, its first
+    step sets every weight whose gradient is zero to 0. Train an embedding table with `update_rows`,
+    which leaves the rows outside the batch alone.
 
     Args:
         learning_rate: A non-negative number or a schedule. A step at 0 changes no weight or slot.
         lr_power: Usually -0.5, and 0 for a fixed rate; non-positive.
-        initial_accumulator_value: Where `accum` starts; non-negative.
+        initial_accumulator_value: The first value of `accum`; non-negative.
         l1: The strength of the L1 penalty, which sets weights to exactly 0; non-negative.
         l2: The strength of the L2 penalty that steadies the steps; non-negative.
         l2_shrinkage: The strength of an L2 penalty in the loss; non-negative.

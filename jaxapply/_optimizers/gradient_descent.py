@@ -44,7 +44,7 @@ def rate_as_alpha(step: Array, *, lr: Array, **hypers: Array) -> dict[str, Array
 
 
 def gradient_descent(learning_rate: ScalarOrSchedule) -> optax.GradientTransformation:
-    """`apply_gradient_descent` as a transform, like `tf.compat.v1.train.GradientDescentOptimizer`.
+    """Plain gradient descent, as in `tf.compat.v1.train.GradientDescentOptimizer`.
 
     Args:
         learning_rate: A number or a schedule.

@@ -15,7 +15,7 @@ from .adam import adam
 def keras_adagrad(
     learning_rate: ScalarOrSchedule, initial_accumulator_value: float, eps: float
 ) -> optax.GradientTransformation:
-    """Keras's Adagrad has epsilon inside the root, so the accumulator can hold it."""
+    """Keras adds epsilon inside the root, which is the same as adding it to the accumulator."""
     return adagrad(learning_rate, initial_accumulator_value + eps)
 
 

@@ -1,4 +1,4 @@
-"""RMSprop as Keras's legacy optimizer computes it without momentum. No TensorFlow op does."""
+"""RMSprop as Keras's legacy optimizer computes it without momentum. It has no TensorFlow op."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""Lion (Chen and others, 2023), as Keras computes it. No TensorFlow op does."""
+"""Lion (Chen et al., 2023), as Keras computes it. It has no TensorFlow op."""
 
 import jax.numpy as jnp
 import optax

@@ -86,7 +86,7 @@ def sparse_apply_momentum(
     use_nesterov: bool = False,
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array]:
-    """`apply_momentum` on the rows `indices`, with one row of `grad` for each."""
+    """Runs `apply_momentum` on the rows at `indices`. `grad` has a row for each index."""
     return sparse(
         "sparse_apply_momentum",
         MOMENTUM,
@@ -148,7 +148,7 @@ def sparse_apply_keras_momentum(
     use_nesterov: bool = False,
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array]:
-    """`apply_keras_momentum` on the rows `indices`, with one row of `grad` for each."""
+    """Runs `apply_keras_momentum` on the rows at `indices`. `grad` has a row for each index."""
     return sparse(
         "sparse_apply_keras_momentum",
         KERAS_MOMENTUM,
@@ -177,12 +177,12 @@ def momentum(
     nesterov: bool = False,
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
-    """`apply_momentum` as a transform, like `tf.compat.v1.train.MomentumOptimizer`.
+    """Momentum, as in `tf.compat.v1.train.MomentumOptimizer`. See `apply_momentum` for the step.
 
     Args:
         learning_rate: A number or a schedule.
         momentum: The share of the slot that each step keeps.
-        nesterov: Whether to look one step ahead.
+        nesterov: Whether to use Nesterov momentum, which looks one step ahead.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
     return transform(
@@ -203,7 +203,10 @@ def keras_momentum(
     nesterov: bool = False,
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
-    """`apply_keras_momentum` as a transform, like Keras's `SGD`. The arguments are `momentum`'s."""
+    """Momentum, as in Keras's `SGD`. See `apply_keras_momentum` for the step.
+
+    It takes the same arguments as `momentum`.
+    """
     return transform(
         "keras_momentum",
         KERAS_MOMENTUM,

@@ -1,4 +1,4 @@
-"""Nadam (Dozat, 2016), as every generation of Keras computes it. No TensorFlow op does."""
+"""Nadam (Dozat, 2016), as every generation of Keras computes it. It has no TensorFlow op."""
 
 from typing import Any, NamedTuple
 
@@ -35,7 +35,10 @@ _NADAM = Rule(_nadam, ("m", "v"), squares=("v",))
 
 
 class LegacyNadamState(NamedTuple):
-    """Adam's moments, and the product of the momenta so far. Saved states fix the name."""
+    """Adam's moments, and the product of the momenta so far.
+
+    It serves every generation of Keras, but saved states depend on this name.
+    """
 
     count: Array  # type: ignore[assignment]
     m: Tree
@@ -51,7 +54,7 @@ def momentum_at(step: Any, b1: float, schedule_decay: float = 1.0) -> Any:
 def nadam(
     learning_rate: ScalarOrSchedule, b1: float, b2: float, eps: float, schedule_decay: float = 1.0
 ) -> optax.GradientTransformation:
-    """Unlike `adam(nesterov=True)`, this follows `momentum_at`."""
+    """Nadam. Unlike that of `adam(nesterov=True)`, its momentum warms up, by `momentum_at`."""
 
     def moments(**weights: Any) -> optax.GradientTransformation:
         return transform(
@@ -79,8 +82,8 @@ def nadam(
 
 
 def restore_product(state: LegacyNadamState, b1: float, **_: Any) -> LegacyNadamState:
-    """Recomputes a product that is still 1, since Keras 2 leaves it out of saved models."""
+    """Recomputes `m_cache` if it is still 1, since Keras 2 leaves it out of saved models."""
     if state.m_cache != 1:
         return state
-    steps = np.arange(min(int(state.count), 100_000)) + 1  # It is 0 long before that.
+    steps = np.arange(min(int(state.count), 100_000)) + 1  # The product is 0 long before that.
     return state._replace(m_cache=jnp.full_like(state.m_cache, momentum_at(steps, b1).prod()))

@@ -74,7 +74,10 @@ def sparse_apply_proximal_gradient_descent(
     use_locking: bool = False,
     duplicates: Duplicates = "sequential",
 ) -> Array:
-    """`apply_proximal_gradient_descent` on the rows `indices`, with one row of `grad` for each."""
+    """Runs `apply_proximal_gradient_descent` on the rows at `indices`.
+
+    `grad` has a row for each index.
+    """
     return sparse(
         "sparse_apply_proximal_gradient_descent",
         PROXIMAL_GRADIENT_DESCENT,
@@ -98,7 +101,9 @@ def apply_proximal_adagrad(
     *,
     use_locking: bool = False,
 ) -> tuple[Tree, Tree]:
-    """`apply_proximal_gradient_descent` at Adagrad's rate. Returns the new `(var, accum)`.
+    """One step of proximal Adagrad. Returns the new `(var, accum)`.
+
+    This is `apply_proximal_gradient_descent` with Adagrad's rate as its `alpha`:
 
         accum += grad**2
         alpha = lr / sqrt(accum)
@@ -127,7 +132,7 @@ def sparse_apply_proximal_adagrad(
     use_locking: bool = False,
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array]:
-    """`apply_proximal_adagrad` on the rows `indices`, with one row of `grad` for each."""
+    """Runs `apply_proximal_adagrad` on the rows at `indices`. `grad` has a row for each index."""
     return sparse(
         "sparse_apply_proximal_adagrad",
         PROXIMAL_ADAGRAD,
@@ -145,7 +150,9 @@ def sparse_apply_proximal_adagrad(
 def proximal_gradient_descent(
     learning_rate: ScalarOrSchedule, l1: Scalar = 0.0, l2: Scalar = 0.0
 ) -> optax.GradientTransformation:
-    """`apply_proximal_gradient_descent` as a transform. It needs `params` and goes last in a chain.
+    """Gradient descent with L1 and L2 penalties. See `apply_proximal_gradient_descent`.
+
+    Its `update` needs `params`, and it must come last in a chain.
 
     Args:
         learning_rate: A number or a schedule.
@@ -171,11 +178,13 @@ def proximal_adagrad(
     *,
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
-    """`apply_proximal_adagrad` as a transform. It needs `params` and goes last in a chain.
+    """Adagrad with L1 and L2 penalties. See `apply_proximal_adagrad` for the step.
+
+    Its `update` needs `params`, and it must come last in a chain.
 
     Args:
         learning_rate: A non-negative number or a schedule.
-        initial_accumulator_value: Where `accum` starts; positive.
+        initial_accumulator_value: The first value of `accum`; positive.
         l1: The strength of the L1 penalty, which sets weights to exactly 0; non-negative.
         l2: The strength of the L2 penalty; non-negative.
         state_dtype: The dtype of the slots; by default, the parameters'.

@@ -108,7 +108,7 @@ def sparse_apply_rms_prop(
     use_locking: bool = False,
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array, Array]:
-    """`apply_rms_prop` on the rows `indices`, with one row of `grad` for each."""
+    """Runs `apply_rms_prop` on the rows at `indices`. `grad` has a row for each index."""
     return sparse(
         "sparse_apply_rms_prop",
         RMS_PROP,
@@ -138,7 +138,9 @@ def apply_centered_rms_prop(
     *,
     use_locking: bool = False,
 ) -> tuple[Tree, Tree, Tree, Tree]:
-    """`apply_rms_prop` with `ms - mg**2` under the root. Returns the new `(var, mg, ms, mom)`.
+    """One step of centered RMSProp. Returns the new `(var, mg, ms, mom)`.
+
+    This is `apply_rms_prop` with the variance, `ms - mg**2`, in place of `ms` under the root:
 
         mg = rho * mg + (1 - rho) * grad
 
@@ -179,7 +181,7 @@ def sparse_apply_centered_rms_prop(
     use_locking: bool = False,
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array, Array, Array]:
-    """`apply_centered_rms_prop` on the rows `indices`, with one row of `grad` for each."""
+    """Runs `apply_centered_rms_prop` on the rows at `indices`. `grad` has a row for each index."""
     return sparse(
         "sparse_apply_centered_rms_prop",
         CENTERED_RMS_PROP,
@@ -216,15 +218,15 @@ def rmsprop(
     initial_scale: Scalar = 1.0,
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
-    """`apply_rms_prop` as a transform, like `tf.compat.v1.train.RMSPropOptimizer`.
+    """RMSProp, as in `tf.compat.v1.train.RMSPropOptimizer`. See `apply_rms_prop` for the step.
 
     Args:
         learning_rate: A number or a schedule.
-        decay: The op's `rho`.
+        decay: The decay of the mean square `ms`, which the op calls `rho`.
         momentum: The share of the last step that each step keeps.
         eps: Added inside the square root.
-        centered: Whether to follow `apply_centered_rms_prop`.
-        initial_scale: Where `ms` starts. Keras and Optax start it at 0.
+        centered: Whether to subtract the squared mean from `ms`, as `apply_centered_rms_prop` does.
+        initial_scale: The first value of `ms`. Keras and Optax start it at 0.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
     rule = CENTERED_RMS_PROP if flag("rmsprop", "centered", centered) else RMS_PROP

@@ -16,7 +16,7 @@ from .._core.types import DType, Scalar, ScalarOrSchedule, Tree
 
 
 def _agreement(grad: Array, m: Array) -> Array:
-    return jnp.sign(grad) * jnp.sign(m)  # The sign of the product would underflow.
+    return jnp.sign(grad) * jnp.sign(m)  # The product of the two could underflow to 0.
 
 
 def _add_sign(
@@ -30,7 +30,7 @@ def _power_sign(
     grad: Array, m: Array, *, lr: Array, logbase: Array, sign_decay: Array, beta: Array
 ) -> tuple[Array, ...]:
     m = ema(m, grad, beta)
-    # The agreement is 1, -1, 0 or NaN, so two scalars stand for an `exp` of each element.
+    # The agreement is 1, -1, 0 or NaN, so two scalar `exp`s replace one for each element.
     agreement, log = _agreement(grad, m), logbase * sign_decay
     factor = jnp.where(agreement < 0, jnp.exp(-log), 1 + log * agreement)
     return -lr * jnp.where(agreement > 0, jnp.exp(log), factor) * grad, m
@@ -55,7 +55,7 @@ def apply_add_sign(
     *,
     use_locking: bool = False,
 ) -> tuple[Tree, Tree]:
-    """One step of AddSign, longer where the gradient agrees with its average. Returns `(var, m)`.
+    """One step of AddSign. Returns the new `(var, m)`.
 
         m = beta * m + (1 - beta) * grad
         var -= lr * (alpha + sign_decay * sign(grad) * sign(m)) * grad
@@ -126,13 +126,16 @@ def add_sign(
     *,
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
-    """`apply_add_sign` as a transform.
+    """AddSign, which takes longer steps where the gradient has the sign of its moving average.
+
+    See `apply_add_sign` for the step.
 
     Args:
         learning_rate: A number or a schedule.
-        alpha: The gradient's weight before the agreement of signs is added.
-        beta: The decay of `m`.
-        sign_decay: The agreement's weight: a number, or a schedule such as `linear_sign_decay`.
+        alpha: The factor on the gradient, before `sign_decay` is added or subtracted.
+        beta: The decay of the moving average `m`.
+        sign_decay: What is added to `alpha` where the signs agree, and subtracted where they
+            differ. It is a number, or a schedule such as `linear_sign_decay`.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
     return transform(
@@ -179,13 +182,15 @@ def power_sign(
     *,
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
-    """`apply_power_sign` as a transform.
+    """PowerSign, which takes longer steps where the gradient has the sign of its moving average.
+
+    See `apply_power_sign` for the step.
 
     Args:
         learning_rate: A number or a schedule.
         base: Multiplies the step where the signs agree and divides it where they differ; positive.
-        beta: The decay of `m`.
-        sign_decay: The agreement's weight: a number, or a schedule such as `linear_sign_decay`.
+        beta: The decay of the moving average `m`.
+        sign_decay: The exponent of `base`: a number, or a schedule such as `linear_sign_decay`.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
     return transform(

@@ -17,7 +17,7 @@ def _decay(
     num_periods: float = 1.0,
     zero_after: float | None = None,
 ) -> optax.Schedule:
-    """A `curve` of the periods that have passed, which stands still after `decay_steps`."""
+    """A schedule that is `curve` of the periods so far, and is constant after `decay_steps`."""
     steps = checks.scalar(op, "decay_steps", decay_steps, checks.POSITIVE)
     total = checks.scalar(op, "num_periods", num_periods)
     end = jnp.inf if zero_after is None else checks.scalar(op, "zero_after", zero_after)
@@ -32,7 +32,7 @@ def _decay(
 
 
 def linear_sign_decay(decay_steps: int) -> optax.Schedule:
-    """Falls in a straight line from 1 to 0 at `decay_steps`, and stays there.
+    """A schedule that falls in a straight line from 1 to 0 at `decay_steps`, and stays there.
 
     Examples:
         >>> print(ja.linear_sign_decay(100)(25))
@@ -44,12 +44,12 @@ def linear_sign_decay(decay_steps: int) -> optax.Schedule:
 def cosine_sign_decay(
     decay_steps: int, num_periods: float = 0.5, zero_after: float | None = None
 ) -> optax.Schedule:
-    """Swings between 1 and 0 along a cosine; by default, falls once.
+    """A schedule that swings between 1 and 0 along a cosine. By default, it falls once to 0.
 
     Args:
         decay_steps: The step after which the value no longer changes; positive.
         num_periods: How many full swings fit in `decay_steps`.
-        zero_after: The number of periods from which the value is 0.
+        zero_after: If given, the value is 0 once this many periods have passed.
     """
     return _decay(
         "cosine_sign_decay",
@@ -63,10 +63,10 @@ def cosine_sign_decay(
 def restart_sign_decay(
     decay_steps: int, num_periods: float = 1, zero_after: float | None = None
 ) -> optax.Schedule:
-    """Falls from 1 to 0 along a cosine and jumps back to 1, `num_periods` times.
+    """A schedule that falls from 1 to 0 along a cosine and jumps back to 1, `num_periods` times.
 
-    As in TensorFlow, it is back at 1 from `decay_steps` on if `num_periods` is whole; set
-    `zero_after=num_periods` to end at 0. The arguments are those of `cosine_sign_decay`.
+    If `num_periods` is a whole number, the value stays at 1 after `decay_steps`, as in TensorFlow.
+    Set `zero_after=num_periods` to end at 0. The arguments are those of `cosine_sign_decay`.
     """
     return _decay(
         "restart_sign_decay",

@@ -1,6 +1,6 @@
 """Makes a call on variables indivisible, for other threads and for Ctrl-C."""
 
-import _signal  # type: ignore[import-not-found]  # `signal` is this plus enums, 5 times slower.
+import _signal  # type: ignore[import-not-found]  # The `signal` wrapper is 5 times slower.
 import os
 import threading
 from collections.abc import Iterable
@@ -17,10 +17,10 @@ class Lockable:
 
 
 class Atomic:
-    """A block that has `items` to itself, and that Ctrl-C interrupts only once it has ended.
+    """A `with` block that holds the locks of `items`, and postpones Ctrl-C until it has ended.
 
     JAX deletes an array that it overwrites before it returns the new one, so an exception between
-    the two would lose the value. A block inside another must lock nothing new.
+    the two would lose the value. A nested block may lock only what the outer one already holds.
     """
 
     def __init__(self, items: Iterable[Lockable]) -> None:

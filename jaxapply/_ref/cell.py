@@ -22,16 +22,16 @@ _CAPTURED: WeakValueDictionary[int, "Cell"] = WeakValueDictionary()
 
 
 class Cell(Lockable, checks.InPlace):
-    """A plain array that each update donates, until JAX needs a `jax.Ref`; from then on, that.
+    """Holds a value as a plain array, which each update donates, until JAX needs a `jax.Ref`.
 
     An eager call on a `jax.Ref` takes JAX's slow path, but only a `jax.Ref` can be updated by a
-    compiled function. There is no way back, since such a function may run again at any time.
+    compiled function. The cell never goes back to an array, since that function may run again.
     """
 
     def __init__(self, content: Any, *, plain: bool = False) -> None:
         super().__init__()
         self.content, self.plain = content, plain
-        # Pytree functions put anything in place of a leaf.
+        # `content` may be any object, since pytree functions replace leaves with placeholders.
         self.shape = getattr(content, "shape", ())
         self.dtype = getattr(content, "dtype", np.dtype(object))
 
@@ -41,7 +41,7 @@ class Cell(Lockable, checks.InPlace):
         with _without_nan_checks():
             # Naming the dtype drops JAX's weak typing, which a variable must not have.
             value = jnp.array(value, value.dtype)
-            # XLA may shard a result unlike the array that it replaces, but not unlike a `jax.Ref`.
+            # XLA may change the sharding of a donated array, but keeps that of a `jax.Ref`.
             if _traced(value) or len(value.sharding.device_set) > 1:
                 return cls.from_leaf(jax.new_ref(value))
         return cls(value, plain=True)
@@ -75,7 +75,7 @@ class Cell(Lockable, checks.InPlace):
             if self.plain and not _traced(self.content):
                 part = self.content[index] if index else self.content
                 return _copy(part) if part is self.content else part
-            # A `jax.Ref` lacks much of NumPy's indexing, but reads rows without the table.
+            # A `jax.Ref` lacks much of NumPy's indexing, but reads rows without copying the table.
             if len(index) == 1 and np.issubdtype(getattr(index[0], "dtype", bool), np.integer):
                 return self.reference()[index]
             return self.reference()[...][index]
@@ -92,7 +92,7 @@ def overwrite(call: Call) -> None:
     """Runs a call whose state is made of cells, in place. The caller holds an `Atomic` of them."""
     structure: Any
     cells, structure = tree_flatten(call.state)
-    if debugging():  # A rehearsal on copies raises before anything is consumed.
+    if debugging():  # Run on copies first, so that a NaN raises before any array is donated.
         call._replace(state=structure.unflatten([cell.read() for cell in cells])).run()
         with _without_nan_checks():
             return overwrite(call)
@@ -133,7 +133,7 @@ def debugging() -> bool:
 
 
 def _without_nan_checks() -> ExitStack:
-    """JAX's checks raise after it has consumed the old value, and before it stores the new one."""
+    """Turns off JAX's NaN checks, which raise between deleting a value and storing the new one."""
     stack = ExitStack()
     if debugging():
         stack.enter_context(jax.debug_nans(False))

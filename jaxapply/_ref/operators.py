@@ -1,4 +1,4 @@
-"""Python's operators and conversions, for a variable that stands where its value is expected."""
+"""Python's operators and conversions, which let a variable be used in place of its value."""
 
 import operator
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Binary = Callable[["Operators", Any], Array]
 
 
 def read(value: Any) -> Any:
-    """`value`, with each variable that it is or lists replaced by that variable's value."""
+    """Reads `value` if it is a variable, or the variables in it if it is a list or tuple."""
     if type(value) in (list, tuple):
         return type(value)(map(read, value))
     return value.read_value() if isinstance(value, Operators) else value
@@ -25,7 +25,7 @@ def read(value: Any) -> Any:
 def _binary(function: Callable[[Any, Any], Any]) -> Binary:
     def method(self: "Operators", other: Any) -> Array:
         other = read(other)
-        if isinstance(other, (list, tuple)):  # Its numbers take our dtype, as a lone one does.
+        if isinstance(other, (list, tuple)):  # Its numbers take our dtype, as a scalar would.
             other = jnp.asarray(other, jnp.result_type(self.dtype, *jax.tree.leaves(other)))
         elif hasattr(other, "shape"):
             other = jnp.asarray(other)
@@ -45,7 +45,7 @@ def _unary(function: Callable[[Any], Any]) -> Callable[["Operators"], Any]:
 
 
 def _augmented(symbol: str, line: str = "") -> Callable[["Operators", Any], NoReturn]:
-    """Left to Python, `ref += x` would bind the name to an array and leave the variable alone."""
+    """Refuses `ref += x`, which would bind the name to an array and leave the variable alone."""
 
     def method(self: "Operators", other: Any) -> NoReturn:
         remedy = line or f"ref.assign(ref {symbol} x)"
@@ -90,9 +90,10 @@ class Operators:
 
     @property
     def __array_priority__(self) -> float:
-        """NumPy computes `array * ref` in its own dtypes, and `array += ref` in place, if it can.
+        """Decides whether NumPy or this class computes `array * ref`.
 
-        It cannot read a traced value, and a higher priority than its own leaves the work to us.
+        In eager code NumPy does, so that it keeps its own dtypes and `array += ref` works in place.
+        NumPy cannot read a traced value, so under a trace a high priority makes it defer to us.
         """
         return -np.inf if eager() else 100
 

@@ -22,7 +22,14 @@ _WITHOUT_EFFECT = "use_locking", "validate_shape", "name"
 
 
 class _Family(NamedTuple):
-    """The forms of one pure op. `check(op, how, ...)` takes its first `updated` arguments."""
+    """What the raw forms of one pure op have in common.
+
+    Attributes:
+        pure: The pure op, which gives the signature and the docstring.
+        check: Makes the checked call from `(op, how, *variables, **inputs)`.
+        how: The rule, or the name of the way to combine values.
+        updated: How many of the first arguments are variables, which the op updates.
+    """
 
     pure: Op
     check: Callable[..., Call]
@@ -94,7 +101,7 @@ def _form(
     def call(*positional: Any, **given: Any) -> Ref | None:
         if positional or not required <= given.keys() <= defaults.keys():
             try:
-                signature.bind(*positional, **given)  # Too slow for any call but a wrong one.
+                signature.bind(*positional, **given)  # It is slow, so it only words the error.
             except TypeError as error:
                 raise TypeError(
                     f"{op}: {error}; it takes the keywords {', '.join(names)}"
@@ -111,7 +118,7 @@ def _form(
     call.__module__ = "jaxapply.raw_ops"
     call.__signature__ = signature  # type: ignore[attr-defined]
     call.__doc__ = (
-        f"`jaxapply.{pure.__name__}` in place. Pass a `Ref` as {', '.join(variables)}. "
+        f"Runs `jaxapply.{pure.__name__}` in place. Pass a `Ref` as {', '.join(variables)}. "
         f"Returns {f'`{names[0]}`' if returns_ref else 'None'}.\n\n"
         f"The pure op: {inspect.cleandoc(pure.__doc__ or '').partition('Examples:')[0]}"
     )

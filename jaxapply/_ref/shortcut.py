@@ -1,4 +1,4 @@
-"""The core's shortcut for an eager call, in place."""
+"""The fast path of `_core.shortcut` for eager calls, adapted to update cells in place."""
 
 from collections.abc import Callable
 from typing import Any

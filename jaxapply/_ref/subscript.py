@@ -17,7 +17,7 @@ Index = tuple[Any, ...]
 def checked(index: Any, shape: tuple[int, ...]) -> tuple[Index, tuple[int, ...]]:
     """The index with its concrete numbers in NumPy arrays, and the shape that it selects."""
     index = tuple(map(_part, index if isinstance(index, tuple) else [index]))
-    # JAX clamps and narrows a bad index, so NumPy judges it first, on an array of no memory.
+    # JAX would clamp a bad index, so NumPy checks it first, on an array that takes no memory.
     known = tuple(np.zeros(x.shape, x.dtype) if isinstance(x, Tracer) else x for x in index)
     try:
         return index, np.broadcast_to(False, shape)[known].shape
@@ -44,7 +44,8 @@ def set_call(op: str, index: Any, ref: Any, value: Any) -> Call:
         wanted = f"broadcast to shape {shape}"
         raise ValueError(checks.must(op, "value", wanted, f"shape {value.shape}"))
     parts = [x for part in index for x in (part.nonzero() if _is_mask(part) else [part])]
-    # Arrays are traced, so that a loop over rows compiles once. Slices cannot be, nor be hashed.
+    # Arrays are traced, so that a loop over rows compiles once. Slices must be static, and become
+    # tuples because Python 3.11 cannot hash them.
     arrays = {i: x for i, x in enumerate(parts) if hasattr(x, "shape")}
     fixed = [(x.start, x.stop, x.step) if isinstance(x, slice) else x for x in parts]
     pattern = tuple(None if i in arrays else x for i, x in enumerate(fixed))

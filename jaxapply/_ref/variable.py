@@ -41,7 +41,7 @@ _LABELS = "name", "trainable"
 
 
 class Slices(Protocol):
-    """Some rows and their numbers, such as a `tf.IndexedSlices`."""
+    """Rows of `values` and their `indices`, such as a `tf.IndexedSlices`."""
 
     @property
     def indices(self) -> Any: ...
@@ -51,7 +51,10 @@ class Slices(Protocol):
 
 @dataclass(frozen=True)
 class _Labels:
-    """`name` and `trainable` in a tree's structure. All are equal, so that any two `Ref`s match."""
+    """Carries `name` and `trainable` in a tree's structure.
+
+    All instances are equal, so that any two `Ref`s have the same structure.
+    """
 
     attributes: dict[str, Any] = field(compare=False, repr=False)
 
@@ -61,16 +64,19 @@ class Ref(Operators):
     """A mutable array of fixed shape and dtype, in the role of `tf.Variable`.
 
     `raw_ops` and the methods here update it in place, eagerly or inside `jit`, and in arithmetic
-    it stands for its value. A jitted function may close over a `Ref` or take it as an argument.
-    Eager calls are safe from several threads and from Ctrl-C, whatever `use_locking` says; calls of
-    your own jitted function are not.
+    it stands for its value. Every update method returns the `Ref`. A jitted function may close
+    over a `Ref` or take it as an argument. Eager calls are safe from several threads and from
+    Ctrl-C, whatever `use_locking` says, but calls of a jitted function are not.
 
     Args:
         value: The initial value, which is copied, or a function that returns it.
-        dtype: For a value made of Python numbers or NumPy's defaults. It may be TensorFlow's.
+        dtype: The dtype, which may be one of TensorFlow's. Python numbers and NumPy's float64 and
+            int64 are converted to it. Any other array must already have it.
         initial_value: TensorFlow's name for `value`.
-        trainable: Kept for you to read: you choose what to differentiate.
-        name: Kept for you to read, with TensorFlow's ":0" added.
+        trainable: Stored as `ref.trainable`. It has no effect, as you choose what to differentiate.
+        name: Stored as `ref.name`, with ":0" added as in TensorFlow.
+        not_offered: Any other keyword of `tf.Variable` must be None. Otherwise it raises a
+            `TypeError` that says what to write instead.
 
     Examples:
         >>> total = ja.Ref([1.0, 2.0])
@@ -122,7 +128,7 @@ class Ref(Operators):
 
     @property
     def handle(self) -> Self:
-        """This `Ref`, so that `var=v.handle` needs no edit."""
+        """This same `Ref`, so that TensorFlow code that passes `var=v.handle` works unchanged."""
         return self
 
     def read_value(self) -> Array:
@@ -151,7 +157,7 @@ class Ref(Operators):
         name: str | None = None,
         read_value: bool = True,
     ) -> Self:
-        """Overwrites the value, and returns this `Ref`, as every update does."""
+        """Overwrites the value."""
         return self._update("Ref.assign", assign_call, "update", value=value)
 
     def assign_add(
@@ -161,7 +167,7 @@ class Ref(Operators):
         name: str | None = None,
         read_value: bool = True,
     ) -> Self:
-        """Adds `delta`."""
+        """Adds `delta` to the value."""
         return self._update("Ref.assign_add", assign_call, "add", value=delta)
 
     def assign_sub(
@@ -171,13 +177,13 @@ class Ref(Operators):
         name: str | None = None,
         read_value: bool = True,
     ) -> Self:
-        """Subtracts `delta`."""
+        """Subtracts `delta` from the value."""
         return self._update("Ref.assign_sub", assign_call, "sub", value=delta)
 
     def scatter_update(
         self, sparse_delta: Slices, use_locking: bool = False, name: str | None = None
     ) -> Self:
-        """`jaxapply.scatter_update` in place, on anything that has `indices` and `values`."""
+        """`jaxapply.scatter_update` in place. `sparse_delta` must have `indices` and `values`."""
         return self._scatter("update", sparse_delta)
 
     def scatter_add(
@@ -288,7 +294,7 @@ class Ref(Operators):
     def tree_unflatten(cls, labels: _Labels, children: tuple[Any]) -> Self:
         ref = object.__new__(cls)
         ref._cell = Cell.from_leaf(*children)
-        if not isinstance(children[0], Tracer):  # One trace serves `Ref`s with other labels too.
+        if not isinstance(children[0], Tracer):  # A trace is reused for `Ref`s with other labels.
             vars(ref).update(labels.attributes)
         return ref
 
@@ -329,7 +335,11 @@ def _initial(value: Any, dtype: DType) -> Any:
 
 
 def _refuse_differentiation() -> None:
-    """JAX refuses too, but in words about its own references, and with no hook for ours."""
+    """Raises a clear error when `jax.grad` flattens a `Ref`.
+
+    JAX would refuse too, but its message is about `jax.Ref`. It offers no hook, so this looks at
+    the call stack.
+    """
     caller: Any = sys._getframe(2).f_back  # Above `tree_flatten` and the function that calls it.
     in_jax = caller and caller.f_globals.get("__name__", "").startswith("jax.")
     if in_jax and caller.f_code.co_qualname.startswith("value_and_grad."):
