@@ -140,7 +140,7 @@ def scatter_update(
     `indices.shape + ref.shape[1:]`. If an index repeats, its last update wins.
 
     Examples:
-        >>> ja.scatter_update([0, 0, 0], [2, 0, 2], [7, 8, 9])
+        >>> ja.scatter_update([0, 0, 0], indices=[2, 0, 2], updates=[7, 8, 9])
         Array([8, 0, 9], dtype=int32)
     """
     return scatter_call("scatter_update", "update", ref, indices, updates).run()
@@ -167,7 +167,7 @@ def scatter_div(ref: Value, indices: Value, updates: Value, *, use_locking: bool
     Integers truncate towards zero. A concrete zero in `updates` is refused.
 
     Examples:
-        >>> ja.scatter_div([-7, 7], [0], 2)
+        >>> ja.scatter_div([-7, 7], indices=[0], updates=2)
         Array([-3,  7], dtype=int32)
     """
     return scatter_call("scatter_div", "div", ref, indices, updates).run()
@@ -198,7 +198,7 @@ def scatter_nd_update(
     `bad_indices_policy="IGNORE"`, concrete indices outside `ref` are skipped instead of refused.
 
     Examples:
-        >>> print(ja.scatter_nd_update([[0, 0], [0, 0]], [[0, 1], [1, 0]], [7, 8]))
+        >>> print(ja.scatter_nd_update([[0, 0], [0, 0]], indices=[[0, 1], [1, 0]], updates=[7, 8]))
         [[0 7]
          [8 0]]
     """
@@ -262,7 +262,7 @@ def count_up_to(ref: Value, limit: int) -> Array:
     returned unchanged.
 
     Examples:
-        >>> print(ja.count_up_to(2, 3))
+        >>> print(ja.count_up_to(2, limit=3))
         3
     """
     return count_call("count_up_to", ref, limit).run()

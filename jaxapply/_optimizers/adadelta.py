@@ -57,7 +57,10 @@ def apply_adadelta(
         accum_update = rho * accum_update + (1 - rho) * delta**2
 
     Examples:
-        >>> var, accum, accum_update = ja.apply_adadelta([1.0], [4.0], [1.0], 0.5, 0.5, 0.0, [2.0])
+        >>> settings = dict(lr=0.5, rho=0.5, epsilon=0.0)
+        >>> var, accum, accum_update = ja.apply_adadelta(
+        ...     var=[1.0], accum=[4.0], accum_update=[1.0], grad=[2.0], **settings
+        ... )
         >>> print(var, accum, accum_update)
         [0.5] [4.] [1.]
     """

@@ -59,7 +59,9 @@ def apply_adagrad_da(
     The old `var` does not affect the result. `global_step` numbers this step, counting from 1.
 
     Examples:
-        >>> var, total, squares = ja.apply_adagrad_da([9.0], [2.0], [3.0], [1.0], 0.5, 1.0, 0.0, 1)
+        >>> slots = dict(gradient_accumulator=[2.0], gradient_squared_accumulator=[3.0])
+        >>> settings = dict(lr=0.5, l1=1.0, l2=0.0, global_step=1)
+        >>> var, total, squares = ja.apply_adagrad_da(var=[9.0], grad=[1.0], **slots, **settings)
         >>> print(var, total, squares)
         [-0.5] [3.] [4.]
     """

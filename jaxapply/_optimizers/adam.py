@@ -97,7 +97,9 @@ def apply_adam(
     the last line uses `beta1 * m + (1 - beta1) * grad` in place of `m`.
 
     Examples:
-        >>> var, m, v = ja.apply_adam([1.0], [0.0], [0.0], 0.5, 0.75, 0.25, 0.5, 0.75, 0.0, [2.0])
+        >>> powers = dict(beta1_power=0.5, beta2_power=0.75)
+        >>> settings = dict(lr=0.25, beta1=0.5, beta2=0.75, epsilon=0.0, **powers)
+        >>> var, m, v = ja.apply_adam(var=[1.0], m=[0.0], v=[0.0], grad=[2.0], **settings)
         >>> print(var, m, v)
         [0.75] [1.] [1.]
     """
@@ -140,8 +142,12 @@ def apply_adam_with_amsgrad(
         vhat = max(vhat, v)
 
     Examples:
-        >>> slots = [0.0], [0.0], [4.0]
-        >>> print(*ja.apply_adam_with_amsgrad([1.0], *slots, 0.5, 0.75, 1.0, 0.5, 0.75, 0.0, [2.0]))
+        >>> powers = dict(beta1_power=0.5, beta2_power=0.75)
+        >>> settings = dict(lr=1.0, beta1=0.5, beta2=0.75, epsilon=0.0, **powers)
+        >>> new = ja.apply_adam_with_amsgrad(
+        ...     var=[1.0], m=[0.0], v=[0.0], vhat=[4.0], grad=[2.0], **settings
+        ... )
+        >>> print(*new)
         [0.5] [1.] [1.] [4.]
     """
     return dense(
@@ -181,7 +187,8 @@ def apply_ada_max(
         var -= lr / (1 - beta1_power) * m / (v + epsilon)
 
     Examples:
-        >>> var, m, v = ja.apply_ada_max([1.0], [0.0], [0.0], 0.5, 0.25, 0.5, 0.75, 0.0, [2.0])
+        >>> settings = dict(beta1_power=0.5, lr=0.25, beta1=0.5, beta2=0.75, epsilon=0.0)
+        >>> var, m, v = ja.apply_ada_max(var=[1.0], m=[0.0], v=[0.0], grad=[2.0], **settings)
         >>> print(var, m, v)
         [0.75] [1.] [2.]
     """

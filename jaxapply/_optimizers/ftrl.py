@@ -108,7 +108,10 @@ def apply_ftrl(
 
     Examples:
         >>> zeros = [0.0, 0.0]
-        >>> var, accum, linear = ja.apply_ftrl(zeros, zeros, zeros, [4.0, 0.5], 1.0, 1.0, 0.0, -0.5)
+        >>> settings = dict(lr=1.0, l1=1.0, l2=0.0, lr_power=-0.5)
+        >>> var, accum, linear = ja.apply_ftrl(
+        ...     var=zeros, accum=zeros, linear=zeros, grad=[4.0, 0.5], **settings
+        ... )
         >>> print(var)
         [-0.75  0.  ]
     """
@@ -180,7 +183,9 @@ def apply_ftrl_v2(
     into `linear`. `accum` still sums the plain gradient's squares. `l2_shrinkage` is non-negative.
 
     Examples:
-        >>> print(*ja.apply_ftrl_v2([1.0], [0.0], [0.0], [2.0], 1.0, 0.0, 0.0, 0.5, -0.5))
+        >>> settings = dict(lr=1.0, l1=0.0, l2=0.0, l2_shrinkage=0.5, lr_power=-0.5)
+        >>> new = ja.apply_ftrl_v2(var=[1.0], accum=[0.0], linear=[0.0], grad=[2.0], **settings)
+        >>> print(*new)
         [-0.5] [4.] [1.]
     """
     return dense(

@@ -26,7 +26,7 @@ def apply_gradient_descent(
         var -= alpha * delta
 
     Examples:
-        >>> ja.apply_gradient_descent([1.0, 2.0], 0.5, [1.0, -1.0])
+        >>> ja.apply_gradient_descent(var=[1.0, 2.0], alpha=0.5, delta=[1.0, -1.0])
         Array([0.5, 2.5], dtype=float32)
     """
     return dense("apply_gradient_descent", GRADIENT_DESCENT, var, alpha=alpha, delta=delta)

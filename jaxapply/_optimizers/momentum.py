@@ -58,7 +58,7 @@ def apply_momentum(
         var -= lr * (grad + momentum * accum)
 
     Examples:
-        >>> var, accum = ja.apply_momentum([3.0], [2.0], 0.5, [1.0], 0.5)
+        >>> var, accum = ja.apply_momentum(var=[3.0], accum=[2.0], lr=0.5, grad=[1.0], momentum=0.5)
         >>> print(var, accum)
         [2.] [2.]
     """
@@ -120,7 +120,8 @@ def apply_keras_momentum(
     It moves like `apply_momentum` as long as `lr` is constant.
 
     Examples:
-        >>> var, accum = ja.apply_keras_momentum([3.0], [-1.0], 0.5, [1.0], 0.5)
+        >>> settings = dict(lr=0.5, momentum=0.5)
+        >>> var, accum = ja.apply_keras_momentum(var=[3.0], accum=[-1.0], grad=[1.0], **settings)
         >>> print(var, accum)
         [2.] [-1.]
     """

@@ -49,7 +49,8 @@ def apply_proximal_gradient_descent(
     As in TensorFlow, a negative `l1` acts as 0.
 
     Examples:
-        >>> ja.apply_proximal_gradient_descent([2.0, 0.75], 0.5, 1.0, 0.0, [1.0, 1.0])
+        >>> settings = dict(alpha=0.5, l1=1.0, l2=0.0)
+        >>> ja.apply_proximal_gradient_descent(var=[2.0, 0.75], delta=[1.0, 1.0], **settings)
         Array([1., 0.], dtype=float32)
     """
     return dense(
@@ -111,7 +112,8 @@ def apply_proximal_adagrad(
     `lr` must be positive, and `l1` and `l2` non-negative.
 
     Examples:
-        >>> var, accum = ja.apply_proximal_adagrad([2.0], [3.0], 1.0, 1.0, 0.0, [1.0])
+        >>> settings = dict(lr=1.0, l1=1.0, l2=0.0)
+        >>> var, accum = ja.apply_proximal_adagrad(var=[2.0], accum=[3.0], grad=[1.0], **settings)
         >>> print(var, accum)
         [1.] [4.]
     """

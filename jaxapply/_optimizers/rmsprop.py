@@ -76,7 +76,8 @@ def apply_rms_prop(
         var -= mom
 
     Examples:
-        >>> var, ms, mom = ja.apply_rms_prop([1.0], [4.0], [0.0], 0.5, 0.5, 0.9, 0.0, [2.0])
+        >>> settings = dict(lr=0.5, rho=0.5, momentum=0.9, epsilon=0.0)
+        >>> var, ms, mom = ja.apply_rms_prop(var=[1.0], ms=[4.0], mom=[0.0], grad=[2.0], **settings)
         >>> print(var, ms, mom)
         [0.5] [4.] [0.5]
     """
@@ -147,7 +148,10 @@ def apply_centered_rms_prop(
     As in TensorFlow, a negative variance is not clamped and gives NaN.
 
     Examples:
-        >>> new = ja.apply_centered_rms_prop([1.0], [0.0], [6.0], [0.0], 0.5, 0.5, 0.9, 0.0, [2.0])
+        >>> settings = dict(lr=0.5, rho=0.5, momentum=0.9, epsilon=0.0)
+        >>> new = ja.apply_centered_rms_prop(
+        ...     var=[1.0], mg=[0.0], ms=[6.0], mom=[0.0], grad=[2.0], **settings
+        ... )
         >>> print(*new)
         [0.5] [1.] [5.] [0.5]
     """

@@ -61,7 +61,8 @@ def apply_add_sign(
         var -= lr * (alpha + sign_decay * sign(grad) * sign(m)) * grad
 
     Examples:
-        >>> var, m = ja.apply_add_sign([1.0, 1.0], [1.0, -3.0], 0.25, 1.0, 1.0, 0.5, [1.0, 1.0])
+        >>> settings = dict(lr=0.25, alpha=1.0, sign_decay=1.0, beta=0.5)
+        >>> var, m = ja.apply_add_sign(var=[1.0, 1.0], m=[1.0, -3.0], grad=[1.0, 1.0], **settings)
         >>> print(var, m)
         [0.5 1. ] [ 1. -1.]
     """
@@ -94,7 +95,8 @@ def apply_power_sign(
         var -= lr * exp(logbase * sign_decay * sign(grad) * sign(m)) * grad
 
     Examples:
-        >>> var, m = ja.apply_power_sign([4.0], [1.0], 1.0, 1.0, 1.0, 0.5, [1.0])
+        >>> settings = dict(lr=1.0, logbase=1.0, sign_decay=1.0, beta=0.5)
+        >>> var, m = ja.apply_power_sign(var=[4.0], m=[1.0], grad=[1.0], **settings)
         >>> print(f"{var[0]:.3f}", m)
         1.282 [1.]
     """
