@@ -41,6 +41,9 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
+            show_bases: false
+            show_labels: false
+            line_length: 90
             show_if_no_docstring: true
             filters: ["!^_", "!^tree_"]
             separate_signature: true

@@ -1,4 +1,4 @@
-"""Trains a sparse linear classifier on hashed features, at the cost of the batch.
+"""Trains a sparse linear classifier on hashed features, with FTRL and row steps.
 
 The table has a million rows. A step reads and writes only those that its batch names, and FTRL's
 L1 penalty keeps most of them at exactly zero.
