@@ -9,6 +9,7 @@ else. This package knows jaxprs, and nothing of optimizers.
     calls         turns a group into a program, and a custom call
     elementwise   a program, as vector instructions
     loops         the dense and row loops around those
+    hashing       the loop that finds distinct ids
     runtime       compiles a loop and runs it on XLA's threads, with `ir` and `abi`
 """
 
@@ -20,8 +21,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from . import loops
-from .calls import gathering, masking, putting
+from . import hashing
+from .calls import gathering
 from .fusion import with_loops
 from .primitive import eager, either, may_apply
 
@@ -43,7 +44,7 @@ def fuse(step: Callable[[Any], Any], state: Any) -> Any:
         rebuilders.append(rebuild)
         return list(new.values())
 
-    results = either(flat, partial(with_loops, replaces=replaces), *old.values())
+    results = either("fuse", flat, *old.values(), rewrite=partial(with_loops, replaces=replaces))
     return rebuilders[0](results)
 
 
@@ -67,7 +68,7 @@ def take(plain: Callable[..., Array], table: Array, ids: Array) -> Array:
 
     Here and in `put`, a row is any number of last axes, and an id counts through all the others.
     """
-    return either(lambda *args: [plain(*args)], gathering, table, ids)[0]
+    return either("take", lambda *args: [plain(*args)], table, ids, rewrite=gathering)[0]
 
 
 def put(
@@ -78,7 +79,7 @@ def put(
     Under `fuse`, this and what feeds it visit each row once. `readers` were taken from the table
     outside the `fuse`, and are named so that XLA need not copy the table for them.
     """
-    return either(lambda *args: [plain(*args[:3])], putting, table, ids, rows, *readers)[0]
+    return either("put", lambda *args: [plain(*args[:3])], table, ids, rows, *readers)[0]
 
 
 def mask(plain: Callable[..., Array], table: Array, ids: Array, rows: Array) -> Array:
@@ -86,7 +87,7 @@ def mask(plain: Callable[..., Array], table: Array, ids: Array, rows: Array) -> 
 
     Under `fuse`, this and what feeds it visit each row once, and skip those outside.
     """
-    return either(lambda _, *args: [plain(*args)], masking, table, ids, rows)[0]
+    return either("mask", lambda _, *args: [plain(*args)], table, ids, rows)[0]
 
 
 def in_order(
@@ -105,7 +106,9 @@ def in_order(
     if not may_apply(leaves):
         return plain(tables, *operands)
     traced = jax.make_jaxpr(flat(once))(*leaves)  # Now, since `jax_enable_x64` may change later.
-    return either(flat(plain), lambda _: with_loops(traced, {}, in_order=True), *leaves)
+    return either(
+        "in order", flat(plain), *leaves, rewrite=lambda _: with_loops(traced, {}, in_order=True)
+    )
 
 
 def distinct(plain: Callable[[Array], Any], ids: Array) -> Any:
@@ -113,11 +116,11 @@ def distinct(plain: Callable[[Array], Any], ids: Array) -> Any:
 
     `ids` is a vector of int32, and a negative one has the place -1.
     """
-    return either(plain, _distinct, ids)
+    return either("distinct", plain, ids, rewrite=_distinct)
 
 
 def _distinct(jaxpr: Any) -> Callable[..., Any]:
     room = jaxpr.out_avals[0].size
-    buckets = jax.ShapeDtypeStruct((2 * room, 2), jnp.int32)
-    call = jax.ffi.ffi_call(loops.distinct(), [*jaxpr.out_avals, buckets])
+    buckets = jax.ShapeDtypeStruct((2 * room,), jnp.int32)
+    call = jax.ffi.ffi_call(hashing.distinct(), [*jaxpr.out_avals, buckets])
     return lambda ids: call(ids)[:2]

@@ -1,6 +1,5 @@
 """Turns a part of a graph into a call of a loop."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 import jax
 
 from . import loops
-from .elementwise import Access, Operation, Program
-from .graph import Equation, Graph, Var, dtype, has_rows, shape
+from .elementwise import Node, Program
+from .graph import Equation, Graph, Var, dtype, has_rows, shape, width
 
 
 def gathering(jaxpr: Any) -> Callable[..., Any] | None:
@@ -17,17 +16,9 @@ def gathering(jaxpr: Any) -> Callable[..., Any] | None:
     table, ids = jaxpr.jaxpr.invars
     if not has_rows(table, ids):
         return None
-    copy = Program((("table", dtype(table)),), (), (0,))
-    name = loops.rows(copy, _width(jaxpr.jaxpr.outvars[0]), "gather")
+    copy = Program((Node("table", dtype(table), width(jaxpr.jaxpr.outvars[0])),), (0,))
+    name = loops.rows(copy, "gather")
     return lambda table, ids: jax.ffi.ffi_call(name, jaxpr.out_avals)(ids, table)
-
-
-def putting(jaxpr: Any) -> None:
-    """Marks `(table, ids, rows, *readers) -> table`, which becomes a loop with what feeds it."""
-
-
-def masking(jaxpr: Any) -> None:
-    """Marks `(table, ids, rows) -> rows`, which becomes a loop in the same way."""
 
 
 class LoopCall:
@@ -37,8 +28,8 @@ class LoopCall:
         self, graph: Graph, replaced: Mapping[Var, Var | None], cone: Mapping[Var, bool]
     ) -> None:
         self.graph, self.results, self.replaced = graph, list(replaced), replaced
-        self.ids = graph.ids(self.results[0], putting, masking)
-        self.content = graph.content(self.results[0])
+        self.ids = graph.ids(self.results[0], "put", "mask")
+        self.by_rows = bool(self.ids) or len({shape(x) for x in cone} - {()}) > 1
         # In the jaxpr's order, so that all the leaves of a model come to the same program.
         self.computed = sorted(filter(cone.get, cone), key=graph.position.__getitem__)
         self.sources = {x: self._source(x) for x in cone if not cone[x]}
@@ -49,63 +40,58 @@ class LoopCall:
         for i, (result, old) in enumerate(replaced.items()):
             if self.ids:
                 table, _, _, *earlier = graph.operands(result)
-                position, readers = self._input("table", table), readers + earlier
+                node = self._node("table", graph.content(result))._replace(dtype=dtype(table))
+                position, readers = self._input(node, table), readers + earlier
             elif old is not None:
-                position = self._input("array", old)
+                position = self._input(self._node("array", old), old)
             if old is not None:
                 self.aliases[position] = i
         self.reads = [*filter(None, [self.ids]), *(x for _, x in self.inputs), *readers]
 
-    def _source(self, var: Var) -> tuple[Access, Var]:
-        """How the loop reads a value that it does not compute, and from where."""
-        if shape(var) != shape(self.content):
-            return "row" if shape(var) else "scalar", var
-        if self.ids and self.graph.ids(var, gathering) is self.ids:
-            return "table", self.graph.operands(var)[0]
-        return "array", var
+    def _node(self, name: str, var: Var, operands: tuple[int, ...] = (), column: int = 0) -> Node:
+        # A dense loop has no use for widths, and without them it serves leaves of every shape.
+        return Node(name, dtype(var), width(var) if self.by_rows else 1, operands, column)
 
-    def _input(self, access: Access, var: Var) -> int:
+    def _source(self, var: Var) -> tuple[Node, Var]:
+        """How the loop reads a value that it does not compute, and from where."""
+        if self.ids and self.graph.ids(var, "take") is self.ids:
+            return self._node("table", var), self.graph.operands(var)[0]
+        return self._node("array" if shape(var) else "scalar", var), var
+
+    def _input(self, node: Node, var: Var) -> int:
         """The position of such an input that no result has taken, which is added if need be."""
-        if (access, var) in self.inputs and self.inputs.index((access, var)) not in self.aliases:
-            return self.inputs.index((access, var))
-        self.inputs.append((access, var))
+        if (node, var) in self.inputs and self.inputs.index((node, var)) not in self.aliases:
+            return self.inputs.index((node, var))
+        self.inputs.append((node, var))
         return len(self.inputs) - 1
 
     def _program(self) -> Program:
+        graph, nodes = self.graph, [node for node, _ in self.inputs]
         number = {x: self.inputs.index(source) for x, source in self.sources.items()}
-        operations: list[Operation] = []
         for var in self.computed:
-            operands = tuple(number[x] for x in self.graph.operands(var))
-            if self.graph.operations[var] == "identity":
-                number[var] = operands[0]
-            else:
-                number[var] = len(self.inputs) + len(operations)
-                operations.append(Operation(self.graph.operations[var], dtype(var), operands))
-        inputs = tuple((access, dtype(x)) for access, x in self.inputs)
-        outputs = tuple(number[self.graph.content(x)] for x in self.results)
-        return Program(inputs, tuple(operations), outputs)
+            name = graph.operations.get(var) or graph.row_operations[var]
+            column = graph.maker[var].params["start_indices"][1] if name == "column" else 0
+            number[var] = len(nodes)
+            nodes.append(
+                self._node(name, var, tuple(number[x] for x in graph.operands(var)), column)
+            )
+        return Program(tuple(nodes), tuple(number[graph.content(x)] for x in self.results))
 
     def equation(self, gathered: Sequence[Var], in_order: bool) -> Equation:
         """The custom call, which comes after XLA has `gathered` other rows from its tables."""
-        program, width = self._program(), _width(self.content)
-        if self.graph.ids(self.results[0], masking):
-            name = loops.rows(program, width, "gather")
+        program = self._program()
+        if self.graph.ids(self.results[0], "mask"):
+            name = loops.rows(program, "gather")
         elif self.ids:
-            name = loops.rows(program, width, "in order" if in_order else "update")
-        elif any(access == "row" for access, _ in self.inputs):
-            name = loops.rows(program, width, "all")
+            name = loops.rows(program, "in order" if in_order else "update")
         else:
-            name = loops.dense(program)
+            name = loops.rows(program, "all") if self.by_rows else loops.dense(program)
         # Unless it can see from the operands that those reads come first, XLA copies the tables.
         earlier = [x for x in gathered if self.graph.operands(x)[0] in self.replaced.values()]
         operands: list[Any] = [*self.reads, *earlier]
         aliases = tuple((i + bool(self.ids), j) for i, j in self.aliases.items())
         avals = (tuple(x.aval for x in part) for part in (operands, self.results))
         return _custom_call(name, *avals, aliases).replace(invars=operands, outvars=self.results)
-
-
-def _width(rows: Var) -> int:
-    return math.prod(shape(rows)[1:])
 
 
 @lru_cache(maxsize=1024)

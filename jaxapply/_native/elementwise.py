@@ -1,33 +1,54 @@
 """JAX's elementwise primitives on vectors, with XLA's results for NaN, infinities and zeros."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
 
 from .ir import Value
 from .runtime import has_half_conversions
 
-Access = Literal["scalar", "array", "row", "table"]
-"""How a loop reads an operand: once, element by element, once a row, or at the ids."""
+INPUTS = "scalar", "array", "table"
+"""How a loop reads an operand: once, in order, or at the ids."""
 
 
-class Operation(NamedTuple):
-    """A primitive, the dtype of its result, and its operands as positions in the program."""
+class Node(NamedTuple):
+    """One value of a program.
+
+    Attributes:
+        name: One of `INPUTS`, or the primitive that computes it.
+        dtype: The name of its dtype.
+        width: The elements in each of its rows. An operand with only one is repeated along a row.
+        operands: Their positions in the program.
+        column: Which one to take, if the name is "column".
+    """
 
     name: str
     dtype: str
-    operands: tuple[int, ...]
+    width: int = 1
+    operands: tuple[int, ...] = ()
+    column: int = 0
+
+    @property
+    def itemsize(self) -> int:
+        return jnp.dtype(self.dtype).itemsize
+
+    @property
+    def stride(self) -> int:
+        return self.width * self.itemsize
 
 
 class Program(NamedTuple):
-    """What a loop computes for one element. The inputs are numbered first, then the operations."""
+    """What a loop computes. The inputs come first, and every node after its operands."""
 
-    inputs: tuple[tuple[Access, str], ...]
-    operations: tuple[Operation, ...]
+    nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
 
-    def dtype(self, position: int) -> str:
-        later = position - len(self.inputs)
-        return self.inputs[position][1] if later < 0 else self.operations[later].dtype
+    @property
+    def inputs(self) -> list[Node]:
+        return [x for x in self.nodes if x.name in INPUTS]
 
 
 # The type of each dtype in memory. In registers, the half types are `float` and a bool is `i1`.
@@ -49,6 +70,32 @@ def _sign(x: Value) -> Value:
     return x.apply("fcmp uno", x).where(x, size.intrinsic("copysign", x))
 
 
+def _exp(x: Value, minus_one: bool = False) -> Value:
+    """`2**k * exp(r)` for a small `r`, within a few units in the last place."""
+    info = np.finfo(np.float32 if x.element == "float" else np.float64)
+    integer, limit = f"i{info.bits}", float(info.maxexp)  # Past it, the result is 0 or infinite.
+    size = (
+        x.intrinsic("fabs")
+        .apply("fcmp olt", limit)
+        .where(x, x.like(limit).intrinsic("copysign", x))
+    )
+    k = size.apply("fmul", 1 / math.log(2)).intrinsic("rint")
+    r = x.apply("fcmp uno", x).where(x, size)
+    for part in 0.693359375, -2.1219444005469058e-4:  # They sum to log(2); the first is short.
+        r = k.intrinsic("fmuladd", -part, r)
+    series = x.like(0.0)
+    for n in range(7 if info.bits == 32 else 13, 0, -1):
+        series = series.intrinsic("fmuladd", r, 1 / math.factorial(n))
+    result, whole = series.intrinsic("fmuladd", r, 1.0), k.cast("fptosi", integer)
+    for half in (first := whole.apply("ashr", 1)), whole - first:  # `2**k` alone might overflow.
+        result = result.apply(
+            "fmul", (half + (info.maxexp - 1) << info.nmant).cast("bitcast", x.element)
+        )
+    if minus_one:
+        return k.apply("fcmp oeq", 0.0).where(series.apply("fmul", x), result.apply("fsub", 1.0))
+    return result
+
+
 def _comparisons(prefix: str, equal: str, unequal: str) -> dict[str, Any]:
     names = {"eq": equal, "ne": unequal} | {x: prefix + x for x in COMPARISONS[2:]}
     return {name: _instruction(instruction) for name, instruction in names.items()}
@@ -64,9 +111,11 @@ _FLOAT: dict[str, Callable[..., Value]] = {
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "rsqrt": lambda x: x.like(1.0).apply("fdiv", x.intrinsic("sqrt")),
     "pow": lambda x, y: x.intrinsic("pow", y),
+    "exp": _exp,
+    "expm1": lambda x: _exp(x, minus_one=True),
     "min": lambda x, y: x.intrinsic("minimum", y),
     "max": lambda x, y: x.intrinsic("maximum", y),
-    "is_finite": lambda x: x.intrinsic("fabs").apply("fcmp olt", "0x7FF0000000000000"),
+    "is_finite": lambda x: x.intrinsic("fabs").apply("fcmp olt", math.inf),
 }
 _BITS: dict[str, Callable[..., Value]] = {
     **{name: _instruction(name) for name in ("and", "or", "xor")},
@@ -126,42 +175,66 @@ def store(array: Value, dtype: str, index: Value, x: Value) -> None:
     array.at(STORED[dtype], index).store(x)
 
 
-def evaluate(program: Program, inputs: Sequence[Value]) -> list[Value]:
-    """The outputs of `program`."""
-    values = list(inputs)
-    for position, (name, dtype, operands) in enumerate(program.operations, len(inputs)):
-        x, *others = (values[i] for i in operands)
-        source = program.dtype(operands[0])
-        if name == "select_n":
-            values.append(x.where(others[1], others[0]))
-        elif name == "bitcast_convert_type":
-            values.append(x.cast("bitcast", STORED[dtype]))
-        elif name == "convert_element_type":
-            values.append(x if source == dtype else _round(_convert(x, source, dtype), dtype))
-        elif name == "pow" and (needed := _needed(program, position, values)):
-            result = x.function.variable(x)
-            with x.function.when(needed):
-                x.function.call("void", "llvm.sideeffect")  # Or LLVM would compute it regardless.
-                result.store(_round(_FLOAT[name](x, *others), dtype))
-            values.append(result.load(x.element, x.lanes))
+def evaluate(
+    program: Program,
+    wanted: Sequence[int],
+    known: Mapping[int, Value],
+    read: Callable[[int], Value],
+    lanes: int,
+) -> dict[int, Value]:
+    """The values at the positions `wanted`. Those already `known` have one lane."""
+    needed = set(wanted)
+    for position in range(max(wanted), -1, -1):
+        if position in needed and position not in known:
+            needed.update(program.nodes[position].operands)
+    values: dict[int, Value] = {}
+    for position in sorted(needed):
+        if position in known:
+            values[position] = known[position].spread(lanes)
+        elif program.nodes[position].name in INPUTS:
+            values[position] = read(position)
         else:
-            values.append(_round(_PRIMITIVES[source][name](x, *others), dtype))
-    return [values[i] for i in program.outputs]
+            values[position] = _compute(program, position, values, known)
+    return values
 
 
-def _needed(program: Program, position: int, values: Sequence[Value]) -> Value | None:
+def _compute(
+    program: Program, position: int, values: Mapping[int, Value], known: Mapping[int, Value]
+) -> Value:
+    name, dtype, _, operands, _ = program.nodes[position]
+    x, *others = (values[i] for i in operands)
+    source = program.nodes[operands[0]].dtype
+    if name == "identity" or (name == "convert_element_type" and source == dtype):
+        return x
+    if name == "select_n":
+        return x.where(others[1], others[0])
+    if name == "bitcast_convert_type":
+        return x.cast("bitcast", STORED[dtype])
+    if name == "convert_element_type":
+        return _round(_convert(x, source, dtype), dtype)
+    if name == "pow" and (needed := _needed(program, position, known)):
+        result = x.function.variable(x)
+        with x.function.when(needed):
+            x.function.call("void", "llvm.sideeffect")  # Or LLVM would compute it regardless.
+            result.store(_round(_FLOAT[name](x, *others), dtype))
+        return result.load(x.element, x.lanes)
+    return _round(_PRIMITIVES[source][name](x, *others), dtype)
+
+
+def _needed(program: Program, position: int, known: Mapping[int, Value]) -> Value | None:
     """Whether a slow value is needed, if a scalar decides that by choosing a side of a `where`.
 
     `where(exponent == 0.5, sqrt(x), x**exponent)` is many times faster with such a branch.
     """
-    users = [x for x in program.operations for i in x.operands if i == position]
+    users = [x for x in program.nodes for i in x.operands if i == position]
     if position in program.outputs or [x.name for x in users] != ["select_n"]:
         return None
     choice, _, if_true = users[0].operands
-    if choice >= len(program.inputs) or program.inputs[choice][0] != "scalar":
+    while program.nodes[choice].name == "identity":
+        (choice,) = program.nodes[choice].operands
+    if choice not in known:
         return None
-    chosen = values[choice].function.emit("i1", f"extractelement {values[choice]}, i32 0")
-    return chosen if position == if_true else chosen ^ 1
+    return known[choice].first() if position == if_true else known[choice].first() ^ 1
 
 
 def _convert(x: Value, source: str, dtype: str) -> Value:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .calls import LoopCall, gathering, masking, putting
+from .calls import LoopCall
 from .graph import Graph, Var, dtype, reachable, shape
 
 
@@ -20,19 +20,19 @@ def with_loops(
     With `in_order`, a row that comes again must see what was last put there. That takes one loop
     which does all the work, and without one the result is None.
     """
-    graph = Graph(jaxpr, merges=lambda rewrite: getattr(rewrite, "func", None) is with_loops)
+    graph = Graph(jaxpr)
     replaced = _replaced(graph, replaces)
     rounds, ready = _schedule(graph, replaced)
 
     def cone(results: Sequence[Var]) -> dict[Var, bool]:
         now = rounds[results[0]]
-        return graph.cone(map(graph.content, results), lambda x: x in replaced and rounds[x] < now)
+        return graph.cone(results, lambda x: x in replaced and rounds[x] < now)
 
     def shared(result: Var) -> list[Any]:
         """Results that have one of these in common are written by one loop."""
-        if ids := graph.ids(result, putting):
-            return [(ids, rounds[result], shape(graph.content(result)))]
-        if graph.ids(result, masking):
+        if ids := graph.ids(result, "put"):
+            return [(ids, rounds[result])]
+        if graph.ids(result, "mask"):
             return []
         return [(x, rounds[result]) for x in cone([result]) if shape(x) == shape(result)]
 
@@ -40,7 +40,7 @@ def with_loops(
     calls = [
         LoopCall(graph, {x: replaced[x] for x in group}, cone(group))
         for group in _connected(list(replaced), shared)
-        if len(group) > 1 or graph.ids(group[0], putting, masking)
+        if len(group) > 1 or graph.ids(group[0], "put", "mask")
     ]
     writer = {x: call for call in calls for x in call.results}
 
@@ -48,7 +48,7 @@ def with_loops(
         return writer[var].reads if var in writer else graph.operands(var)
 
     needed = set(reachable(graph.outputs, operands)) - set(writer)
-    gathered = [x for x in graph.maker if x in needed and graph.ids(x, gathering)]
+    gathered = [x for x in graph.maker if x in needed and graph.ids(x, "take")]
     if not calls or (in_order and (gathered or len(calls) > 1)):
         return None
     timed = [(ready[x.outvars[0]], x) for x in graph.equations if needed.intersection(x.outvars)]
@@ -60,8 +60,8 @@ def _replaced(graph: Graph, replaces: Mapping[int, int]) -> dict[Var, Var | None
     """The results for loops to write, each with the value whose memory it takes, if any."""
     replaced: dict[Var, Var | None] = {}
     for var in graph.maker:
-        if graph.ids(var, putting, masking):
-            replaced[var] = graph.operands(var)[0] if graph.ids(var, putting) else None
+        if graph.ids(var, "put", "mask"):
+            replaced[var] = graph.operands(var)[0] if graph.ids(var, "put") else None
     for i, result in enumerate(graph.outputs):
         if result in graph.operations and i in replaces:
             old = graph.inputs[replaces[i]]

@@ -1,13 +1,14 @@
 """A jaxpr as one flat list of equations, and which of them a loop can compute."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
 from jax.extend import core
 
 from . import elementwise
-from .primitive import native_p
+from .primitive import Kind, native_p
 
 Var = core.Var
 Equation: TypeAlias = core.JaxprEqn
@@ -17,6 +18,7 @@ _BODIES = {
     **dict.fromkeys(("jit", "native"), "jaxpr"),
     **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
 }
+_INEXACT = "add", "sub", "div", "rsqrt", "reduce_sum", "exp", "expm1"
 
 
 def shape(var: Any) -> tuple[int, ...]:
@@ -27,9 +29,13 @@ def dtype(var: Any) -> str:
     return var.aval.dtype.name
 
 
-def _rewrite(equation: Equation | None) -> Any:
+def width(var: Any) -> int:
+    return math.prod(shape(var)[1:])
+
+
+def _kind(equation: Equation | None) -> Kind | None:
     """What an equation of our own primitive stands for."""
-    return equation.params["rewrite"] if equation and equation.primitive is native_p else None
+    return equation.params["kind"] if equation and equation.primitive is native_p else None
 
 
 def has_rows(table: Var, ids: Var) -> bool:
@@ -72,11 +78,27 @@ def _operation(equation: Equation) -> str | None:
     return name if known else None
 
 
-class Graph:
-    """The equations of a jaxpr and of the calls in it. Of ours, those whose rewrite `merges`."""
+def _row_operation(equation: Equation) -> str | None:
+    """The same for an equation that makes one value of each row, which only a loop at ids knows."""
+    name = equation.primitive.name
+    if name not in ("reduce_sum", "slice", "squeeze"):
+        return None
+    (x,), (result,) = equation.invars, equation.outvars
+    keeps_rows = shape(x)[:1] == shape(result)[:1] != () and 0 not in equation.params.get(
+        "axes", ()
+    )
+    if not (keeps_rows and width(result) == 1 <= width(x) and dtype(x) in ("float32", "float64")):
+        return None
+    if name == "slice":
+        return "column" if len(shape(x)) == 2 else None
+    return "identity" if width(x) == 1 else name
 
-    def __init__(self, jaxpr: Any, merges: Callable[[Any], bool]) -> None:
-        self._jaxpr, self._merges = jaxpr, merges
+
+class Graph:
+    """The equations of a jaxpr and of the calls in it, a nested `fuse` among them."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self._jaxpr = jaxpr
         self._constants: dict[Var, Any] = {}
         self.equations: list[Equation] = []
         self.inputs = [Var(x) for x in jaxpr.in_avals]
@@ -84,20 +106,28 @@ class Graph:
         self.maker = {x: equation for equation in self.equations for x in equation.outvars}
         self.position = {x: i for i, x in enumerate(self.maker)}
         self.operations = {x: name for x in self.maker if (name := _operation(self.maker[x]))}
+        # A loop at ids can also do these, on the way to its rows.
+        possible = {x: name for x in self.maker if (name := _row_operation(self.maker[x]))}
+        rows = [self.content(x) for x in self.maker if self.ids(x, "put", "mask")]
+        feeding = self._computing(rows, self.operations | possible)
+        self.row_operations = {x: possible[x] for x in feeding if x in possible}
         for comparison in self._doubtful_comparisons():
             del self.operations[comparison]
 
+    def _computing(self, results: Iterable[Var], computed: Container[Var]) -> list[Var]:
+        return reachable(results, lambda x: self.operands(x) if x in computed else ())
+
     def _doubtful_comparisons(self) -> Iterator[Var]:
         """Those of a value that XLA computes too and may round otherwise: `x >= x.max()`."""
-        left = [x for x in self.maker if x not in self.operations and not _rewrite(self.maker[x])]
-        starts = [x for var in left for x in self.operands(var)]
-        in_xla = set(reachable(starts, lambda x: self.operands(x) if x in self.operations else ()))
+        known = self.operations | self.row_operations
+        left = [x for x in self.maker if x not in known and not _kind(self.maker[x])]
+        in_xla = set(self._computing((x for var in left for x in self.operands(var)), known))
         doubtful: set[Var] = set()
-        for var, name in list(self.operations.items()):
-            inherits = any(x in doubtful and shape(x) == shape(var) for x in self.operands(var))
-            if inherits and name in elementwise.COMPARISONS:
+        for var in filter(known.get, self.maker):
+            inherits = not doubtful.isdisjoint(self.operands(var))
+            if inherits and known[var] in elementwise.COMPARISONS:
                 yield var
-            elif inherits or (var in in_xla and name in ("add", "sub", "div", "rsqrt")):
+            elif inherits or (var in in_xla and known[var] in _INEXACT):
                 doubtful.add(var)
 
     def _inline(self, closed: Any, inputs: Sequence[Var]) -> list[Var]:
@@ -112,7 +142,7 @@ class Graph:
         for equation in _live(jaxpr):
             operands = [read(x) for x in equation.invars]
             body = _BODIES.get(equation.primitive.name)
-            if body and (equation.primitive is not native_p or self._merges(_rewrite(equation))):
+            if body and _kind(equation) in (None, "fuse"):
                 results = self._inline(equation.params[body], operands)
             else:
                 results = [Var(x.aval) for x in equation.outvars]
@@ -127,9 +157,9 @@ class Graph:
     def operands(self, var: Var) -> Sequence[Any]:
         return self.maker[var].invars if var in self.maker else ()
 
-    def ids(self, var: Var, *rewrites: Any) -> Var | None:
-        """The ids at which a loop could compute `var`, if it comes from one of these `rewrites`."""
-        if _rewrite(self.maker.get(var)) in rewrites and has_rows(*self.operands(var)[:2]):
+    def ids(self, var: Var, *kinds: Kind) -> Var | None:
+        """The ids at which a loop could compute `var`, if it comes from one of these `kinds`."""
+        if _kind(self.maker.get(var)) in kinds and has_rows(*self.operands(var)[:2]):
             return self.operands(var)[1]
         return None
 
@@ -137,14 +167,17 @@ class Graph:
         """What a loop computes for `result`: all of it, or its rows at the ids."""
         return result if result in self.operations else self.operands(result)[2]
 
-    def cone(self, results: Iterable[Var], written: Callable[[Var], bool]) -> dict[Var, bool]:
+    def cone(self, results: Sequence[Var], written: Callable[[Var], bool]) -> dict[Var, bool]:
         """The values in a loop for `results`, each with whether it is computed there or read."""
-        results = list(results)
+        at_ids = results[0] not in self.operations
 
         def computed(var: Var) -> bool:
+            if at_ids:
+                return (var in self.operations or var in self.row_operations) and not written(var)
             return var in self.operations and shape(var) == shape(results[0]) and not written(var)
 
-        found = reachable(results, lambda var: self.operands(var) if computed(var) else ())
+        contents = map(self.content, results)
+        found = reachable(contents, lambda var: self.operands(var) if computed(var) else ())
         return {var: computed(var) for var in found}
 
     def function(self, equations: list[Equation]) -> Callable[..., Any]:

@@ -1,10 +1,14 @@
 """Writes a function in LLVM's assembly language, with Python's operators and blocks."""
 
+import ctypes
 import itertools
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+LANES = 16  # A whole number of registers on every processor.
 
 
 def _operator(instruction: str) -> Callable[["Value", "Value | int"], "Value"]:
@@ -35,6 +39,9 @@ class Value:
         """A constant of this type."""
         if isinstance(constant, Value):
             return constant
+        if isinstance(constant, float):  # LLVM wants the bits of a double, exact in this type.
+            rounded = ctypes.c_float(constant).value if self.element == "float" else constant
+            constant = "0x" + struct.pack(">d", rounded).hex()
         name = f"splat ({self.element} {constant})" if self.lanes else str(constant)
         return Value(self.function, self.element, name, self.lanes)
 
@@ -62,6 +69,10 @@ class Value:
         text = f"shufflevector {self}, {self}, <{lanes} x i32> zeroinitializer"
         return self.function.emit(self.element, text, lanes)
 
+    def first(self) -> "Value":
+        """The first lane of this vector."""
+        return self.function.emit(self.element, f"extractelement {self}, i32 0")
+
     def at(self, element: str, index: "Value | int") -> "Value":
         """The address of an element of the array that this points to."""
         index = self.function.integer(index)
@@ -82,6 +93,11 @@ class Value:
         """Adds to the 64-bit counter that this points to, and returns its old value."""
         amount = self.function.integer(amount)
         return self.function.emit("i64", f"atomicrmw add {self}, {amount} acq_rel")
+
+    def fill(self, byte: int, count: "Value | int") -> None:
+        """Sets `count` bytes from this address on."""
+        count = self.function.integer(count)
+        self.function.call("void", "llvm.memset.p0.i64", self, f"i8 {byte}", count, "i1 false")
 
     def prefetch(self) -> None:
         """A hint, which is harmless at any address."""
@@ -158,6 +174,24 @@ class Function:
         with self.as_long_as(lambda: counter.load("i64") < stop):
             yield (index := counter.load("i64"))
             counter.store(index + step)
+
+    def in_lanes(
+        self, start: Value | int, stop: Value | int, emit: Callable[[int, Value], None]
+    ) -> None:
+        """`emit(lanes, index)` over a range, in whole vectors as far as they go."""
+        if isinstance(start, int) and isinstance(stop, int):
+            rest = (stop - start) % LANES
+            if stop - rest > start:
+                with self.each(start, stop - rest, LANES) as index:
+                    emit(LANES, index)
+            if rest:
+                emit(rest, self.integer(stop - rest))
+        else:
+            tail = self.integer(stop) - (self.integer(stop) - start & LANES - 1)
+            with self.each(start, tail, LANES) as index:
+                emit(LANES, index)
+            with self.each(tail, stop) as index:
+                emit(1, index)
 
 
 def module(*functions: Function) -> str:

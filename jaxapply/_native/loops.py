@@ -1,194 +1,166 @@
-"""The loops themselves. Each returns the name of its custom call.
+"""The loops that run a program. Each returns the name of its custom call.
 
 They read lengths from their buffers, so one compilation serves arrays of every size.
 """
 
-from collections.abc import Callable
-from functools import cache, reduce
+from collections.abc import Callable, Sequence
+from functools import cache, partial, reduce
 from typing import Literal
 
-import jax.numpy as jnp
-
-from .elementwise import Program, evaluate, load, store
-from .ir import Value
+from . import hashing
+from .elementwise import STORED, Program, evaluate, load, store
+from .ir import LANES, Value
 from .runtime import Loop, data, length, size
 
-_LANES = 16  # A whole number of registers on every processor.
 _GRAIN = 2**15  # The elements that repay waking a thread.
 _LONGEST = 2**19  # The elements in a chunk: a long run for memory, but a short wait for the last.
 _MISS = 16  # A row costs about as much as this many more elements, for its trip to memory.
-_AHEAD = 16  # Rows are requested this many ids before they are needed.
+_AHEAD = 16  # Short rows are requested this many ids before they are needed.
 _LEAD = 2048  # Arrays are requested this many bytes ahead, since the processor stops at each page.
 _BLOCK = 1024  # The ids that a thread sifts at a time.
-_LINE = 64  # The bytes in a line of cache.
+_LINE, _PAGE = 64, 4096  # The bytes in a line of cache, and in a page of memory.
 
 
-def _body(f: Loop, program: Program, first: int) -> Callable[..., None]:
-    """Emits `program` for some lanes. Its inputs are the call's operands from `first` on."""
-    arrays = [data(f.operand(first + i)) for i in range(len(program.inputs))]
-    results = [data(f.result(i)) for i in range(len(program.outputs))]
-    named = list(zip(arrays, program.inputs, strict=True))
-    scalars = {x: load(x, dtype, 0, 1) for x, (access, dtype) in named if access == "scalar"}
+class _Body:
+    """Emits `program`, whose inputs are the operands of the loop `f` from `first` on."""
 
-    def emit(lanes: int, to: Value, **index: Value) -> None:
-        def read(array: Value, access: str, dtype: str) -> Value:
-            if access == "scalar":
-                return scalars[array].spread(lanes)
-            if access == "row":
-                return load(array, dtype, index[access], 1).spread(lanes)
-            return load(array, dtype, index[access], lanes)
+    def __init__(self, f: Loop, program: Program, first: int) -> None:
+        self.f, self.program, self.nodes = f, program, program.nodes
+        self.arrays = [data(f.operand(first + i)) for i in range(len(program.inputs))]
+        self.results = [data(f.result(i)) for i in range(len(program.outputs))]
+        self.scalars = {
+            i: load(self.arrays[i], x.dtype, 0, 1)
+            for i, x in enumerate(program.inputs)
+            if x.name == "scalar"
+        }
 
+    def _read(self, position: int, index: Value, lanes: int, coming: Value | None = None) -> Value:
+        """Elements of an input. Each read asks for a later one, so memory is never left idle."""
+        array, node = self.arrays[position], self.nodes[position]
+        if coming:
+            for offset in range(0, lanes * node.itemsize, _LINE):
+                array.at("i8", coming * node.itemsize + offset).prefetch()
+        elif lanes > 1:
+            array.at("i8", index * node.itemsize + _LEAD).prefetch()
+        return load(array, node.dtype, index, lanes)
+
+    def elements(self, lanes: int, index: Value) -> None:
+        """The program for some elements of arrays of one shape."""
+        read = partial(self._read, index=index, lanes=lanes)
         # Every load comes before the first store, so a result may share an operand's memory.
-        values = evaluate(program, [read(x, *how) for x, how in named])
-        for result, position, value in zip(results, program.outputs, values, strict=True):
-            store(result, program.dtype(position), to, value)
+        values = evaluate(self.program, self.program.outputs, self.scalars, read, lanes)
+        for result, position in zip(self.results, self.program.outputs, strict=True):
+            store(result, self.nodes[position].dtype, index, values[position])
 
-    return emit
+    def row(self, i: Value, row: Value, coming: Value, to: Value) -> None:
+        """The program for row `i` of the arrays and `row` of the tables, stored in row `to`."""
+        once = dict(self.scalars)
+
+        def part(wanted: Sequence[int], lanes: int, column: Value | int) -> dict[int, Value]:
+            def read(position: int) -> Value:
+                node = self.nodes[position]
+                if node.name == "table":
+                    later = coming * node.width + column
+                    return self._read(position, row * node.width + column, lanes, later)
+                return self._read(position, i * node.width + column, lanes)
+
+            return evaluate(self.program, wanted, once, read, lanes)
+
+        def write(width: int, lanes: int, column: Value) -> None:
+            outputs = [x for x in self.program.outputs if self.nodes[x].width == width]
+            # A table that is only written must be requested too.
+            inputs = [i for i, x in enumerate(self.program.inputs) if x.width == width]
+            values = part([*inputs, *outputs], lanes, column)
+            for result, x in zip(self.results, self.program.outputs, strict=True):
+                if x in outputs:
+                    store(result, self.nodes[x].dtype, to * width + column, values[x])
+
+        # What has one value a row comes first, since it may read any column that is then written.
+        for position, node in enumerate(self.nodes):
+            if node.name == "column":
+                once[position] = part(node.operands, 1, node.column)[node.operands[0]]
+            elif node.name == "reduce_sum":
+                once[position] = self._sum(node.operands[0], part)
+            elif node.width == 1:
+                once[position] = part([position], 1, 0)[position]
+        for width in sorted({self.nodes[x].width for x in self.program.outputs}):
+            self.f.in_lanes(0, width, partial(write, width))
+
+    def _sum(self, operand: int, part: Callable[..., dict[int, Value]]) -> Value:
+        """The sum of a row, from one running sum in each lane."""
+        node = self.nodes[operand]
+        zero = Value(self.f, STORED[node.dtype], "zeroinitializer", LANES)
+        sums = self.f.variable(zero)
+
+        def add(lanes: int, column: Value) -> None:
+            x = part([operand], lanes, column)[operand]
+            sums.store(sums.load(x.element, lanes).apply("fadd", x))
+
+        self.f.in_lanes(0, node.width, add)
+        lanes = (sums.at(zero.element, i).load(zero.element, 1) for i in range(node.width)[:LANES])
+        return reduce(lambda x, y: x.apply("fadd", y), lanes)
 
 
 @cache
 def dense(program: Program) -> str:
     """`program` on every element."""
     f = Loop()
-    emit = _body(f, program, 0)
-    streams = [
-        (data(f.operand(i)), jnp.dtype(dtype).itemsize)
-        for i, (access, dtype) in enumerate(program.inputs)
-        if access == "array"
-    ]
-    tail = f.stop - (f.stop - f.start & _LANES - 1)
-    with f.each(f.start, tail, _LANES) as i:
-        for array, itemsize in streams:
-            array.at("i8", i * itemsize + _LEAD).prefetch()
-        emit(_LANES, i, array=i)
-    with f.each(tail, f.stop) as i:
-        emit(1, i, array=i)
+    f.in_lanes(f.start, f.stop, _Body(f, program, 0).elements)
     return f.register(lambda f: size(f.result(0)), _GRAIN, _LONGEST)
 
 
 @cache
-def rows(program: Program, width: int, mode: Literal["all", "gather", "update", "in order"]) -> str:
+def rows(program: Program, mode: Literal["all", "gather", "update", "in order"]) -> str:
     """`program` on rows: "all" of them, or those of the ids in the first operand.
 
     "update" writes the tables at distinct ids, and "in order" at any ids, one after another. Both
     skip an id outside the tables. "gather" has one result: a row for each id, or zeros for those.
     """
     f = Loop()
-    emit = _body(f, program, int(mode != "all"))
-    grain, longest = (max(x // (width + _MISS), 1) for x in (_GRAIN, _LONGEST))
-
-    def visit(i: Value, row: Value) -> None:
-        def part(lanes: int, column: Value) -> None:
-            index = {"row": i, "array": i * width + column, "table": row * width + column}
-            emit(lanes, index["array" if mode == "gather" else "table"], **index)
-
-        whole = width - width % _LANES
-        with f.each(0, whole, _LANES) as column:
-            part(_LANES, column)
-        if whole < width:
-            part(width - whole, f.integer(whole))
-
+    body, widest = _Body(f, program, int(mode != "all")), max(x.width for x in program.nodes)
+    grain, longest = (max(x // (widest + _MISS), 1) for x in (_GRAIN, _LONGEST))
     if mode == "all":
         with f.each(f.start, f.stop) as i:
-            visit(i, i)
+            body.row(i, i, i, to=i)
         return f.register(lambda f: length(f.result(0)), grain, longest)
 
-    ids, gathered, heights, tables = data(f.operand(0)), data(f.result(0)), [], []
-    for position, (access, dtype) in enumerate(program.inputs, 1):
-        if access == "table":
-            heights.append(size(f.operand(position)) // width)
-            tables.append((data(f.operand(position)), width * jnp.dtype(dtype).itemsize))
+    ids = data(f.operand(0))
+    tables = {i: x for i, x in enumerate(program.inputs, 1) if x.name == "table"}
+    heights = [size(f.operand(i)) // x.width for i, x in tables.items()]
     height = reduce(lambda a, b: a.intrinsic("umin", b), heights)
 
     def id_at(i: Value) -> Value:  # A negative one becomes larger than any height.
         return ids.at("i32", i).load("i32").cast("sext", "i64")
 
-    def step(i: Value, coming: Value) -> None:
-        with f.when((row := id_at(coming)) < height):
-            for table, stride in tables:
-                # In a long row, the processor's own prefetcher takes over.
-                for offset in range(0, stride, _LINE)[:8]:
-                    table.at("i8", row * stride + offset).prefetch()
-        with f.when((row := id_at(i)) < height):
-            visit(i, row)
+    def ahead(i: Value, stop: Value) -> Value:
+        return (i + min(_LEAD // widest + 1, _AHEAD)).intrinsic("umin", stop - 1)
+
+    def step(i: Value, later: Value) -> None:
+        row, coming = id_at(i), id_at(later)
+        with f.when(row < height):
+            body.row(i, row, (coming < height).where(coming, row), i if mode == "gather" else row)
         if mode == "gather":
-            stride = width * jnp.dtype(program.dtype(program.outputs[0])).itemsize
+            stride = program.nodes[program.outputs[0]].stride
             with f.when(row >= height):
-                _fill(gathered.at("i8", i * stride), 0, f.integer(stride))
+                body.results[0].at("i8", i * stride).fill(0, stride)
 
     if mode != "in order":
         with f.each(f.start, f.stop) as i:
-            step(i, _ahead(i, f.stop))
+            step(i, ahead(i, f.stop))
         # Short chunks, since padding gathers at the end and would leave some threads idle.
         return f.register(lambda f: length(f.operand(0)), grain, grain)
 
-    # Each thread reads all the ids, a block at a time, and steps those that hash into its range.
+    # Each thread reads all the ids, a block at a time, and steps those whose page hashes into its
+    # range. So no two threads share a row, and each has fewer addresses to translate.
     count, own = length(f.operand(0)), f.local(f"[{_BLOCK} x i64]")
+    in_a_page = max(_PAGE // min(x.stride for x in tables.values()), 1)
     with f.each(0, count, _BLOCK) as block:
         found = f.variable(f.integer(0))
         with f.each(block, (block + _BLOCK).intrinsic("umin", count)) as i:
             own.at("i64", found.load("i64")).store(i)
-            line = id_at(i).cast("trunc", "i32") // max(_LINE // tables[0][1], 1)
-            mine = _hash(line, count) - f.start < f.stop - f.start
+            code = hashing.mixed(id_at(i).cast("trunc", "i32") // in_a_page)
+            mine = hashing.below(code, count) - f.start < f.stop - f.start
             found.store(found.load("i64") + mine.cast("zext", "i64"))
         with f.each(0, total := found.load("i64")) as j:
-            step(own.at("i64", j).load("i64"), own.at("i64", _ahead(j, total)).load("i64"))
+            step(own.at("i64", j).load("i64"), own.at("i64", ahead(j, total)).load("i64"))
     return f.register(lambda f: length(f.operand(0)), grain)
-
-
-@cache
-def distinct() -> str:
-    """From ids, the distinct ones in order of appearance and then -1, and each id's place there.
-
-    A negative id has the place -1, as has any that finds no room. The third result is scratch, and
-    taller than the first: a hash table of pairs, each an id and its place, or -1 twice.
-    """
-    f = Loop()
-    ids, (origins, places, pairs) = data(f.operand(0)), (data(f.result(i)) for i in range(3))
-    room, slots = length(f.result(0)), length(f.result(2))
-    _fill(origins, -1, room * 4)
-    _fill(pairs, -1, slots * 8)
-    found = f.variable(f.integer(0))
-
-    with f.each(f.start, f.stop) as i:
-        key, coming = (ids.at("i32", j).load("i32") for j in (i, _ahead(i, f.stop)))
-        pairs.at("i64", _hash(coming, slots)).prefetch()
-        slot = f.variable(_hash(key, slots))
-
-        # Whether an id is new cannot be predicted, so no branch depends on it.
-        def taken_by_another() -> Value:
-            other = pairs.at("i64", slot.load("i64")).load("i32")
-            return (other ^ key).intrinsic("umin", other + 1) >= 1
-
-        with f.as_long_as(taken_by_another):
-            following = slot.load("i64") + 1
-            slot.store((following < slots).where(following, 0))
-        pair, count = pairs.at("i64", slot.load("i64")), found.load("i64")
-        # The three sign bits say that the slot is empty, the id is real, and there is room.
-        fresh = (pair.load("i32") & (key ^ -1) & (count - room).cast("trunc", "i32")) >> 31
-        unless_fresh = fresh - 1  # All ones, which leave the pair as it is, or else zero.
-        pair.store(pair.load("i32") & (key | unless_fresh))
-        place = pair.at("i32", 1).load("i32") & (count.cast("trunc", "i32") | unless_fresh)
-        pair.at("i32", 1).store(place)
-        places.at("i32", i).store(place)
-        found.store(count + fresh.cast("zext", "i64"))
-    with f.each(f.start, f.stop) as i:
-        place = places.at("i32", i).load("i32").cast("sext", "i64")
-        with f.when(place < room):
-            origins.at("i32", place).store(ids.at("i32", i).load("i32"))
-    return f.register(lambda f: length(f.operand(0)))
-
-
-def _hash(key: Value, limit: Value) -> Value:
-    """A number below `limit`, from 32 bits."""
-    code = key * 0x61C88647
-    code = (code ^ code >> 15) * 0x2C1B3C6D  # Without this round, strided ids pile up.
-    return code.cast("zext", "i64") * limit.intrinsic("umin", 2**32) >> 32
-
-
-def _ahead(i: Value, stop: Value) -> Value:
-    return (i + _AHEAD).intrinsic("umin", stop - 1)
-
-
-def _fill(address: Value, byte: int, count: Value) -> None:
-    address.function.call("void", "llvm.memset.p0.i64", address, f"i8 {byte}", count, "i1 false")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax.extend import core
@@ -10,6 +10,9 @@ from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
 
 from .runtime import available
+
+Kind = Literal["fuse", "in order", "take", "put", "mask", "distinct"]
+"""The function of this package that an equation comes from."""
 
 Rewrite = Callable[[Any], Callable[..., Any] | None]
 """From a jaxpr, a function of its arguments that calls native loops, or None to keep the jaxpr."""
@@ -50,10 +53,12 @@ class _Native(core.Primitive):
 
 
 native_p = _Native("native")
-native_p.def_abstract_eval(lambda *_, jaxpr, rewrite: jaxpr.out_avals)
+native_p.def_abstract_eval(lambda *_, jaxpr, **unused: jaxpr.out_avals)
 
 
-def either(plain: Callable[..., Sequence[Any]], rewrite: Rewrite, *args: Any) -> Sequence[Any]:
+def either(
+    kind: Kind, plain: Callable[..., Sequence[Any]], *args: Any, rewrite: Rewrite | None = None
+) -> Sequence[Any]:
     """`plain(*args)`, from arrays to a list of them. What it closes over joins the arguments."""
     if not may_apply(args):
         return plain(*args)
@@ -67,10 +72,10 @@ def either(plain: Callable[..., Sequence[Any]], rewrite: Rewrite, *args: Any) ->
     if traced.effects or not all(isinstance(x, jax.core.ShapedArray) for x in traced.out_avals):
         return results
     jaxpr = jax.make_jaxpr(closed)(*args, *traced.consts)
-    return native_p.bind(*args, *traced.consts, jaxpr=jaxpr, rewrite=rewrite)
+    return native_p.bind(*args, *traced.consts, kind=kind, jaxpr=jaxpr, rewrite=rewrite)
 
 
-def _lower(context: Any, *args: Any, jaxpr: Any, rewrite: Rewrite) -> Any:
+def _lower(context: Any, *args: Any, kind: Kind, jaxpr: Any, rewrite: Rewrite | None) -> Any:
     module = context.module_context
     # XLA cannot partition a custom call, and an exported program must run in any process.
     serves = (
@@ -80,7 +85,7 @@ def _lower(context: Any, *args: Any, jaxpr: Any, rewrite: Rewrite) -> Any:
         and all(x.sharding.mesh.empty for x in (*context.avals_in, *context.avals_out))
         and available()
     )
-    function = (serves and rewrite(jaxpr)) or core.jaxpr_as_fun(jaxpr)
+    function = (serves and rewrite and rewrite(jaxpr)) or core.jaxpr_as_fun(jaxpr)
     return mlir.lower_fun(function, multiple_results=True)(context, *args)
 
 

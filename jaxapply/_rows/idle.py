@@ -136,7 +136,7 @@ def with_slots(state: CatchUpState, slots: list[Slots]) -> Any:
 
 def stamp(stamps: Array, clock: Array) -> Array:
     """`clock` for every row of `stamps`."""
-    clock = jnp.expand_dims(clock, range(stamps.ndim - 1))
+    clock = jnp.broadcast_to(clock, stamps.shape)
     # Reading the old stamps makes XLA keep their sharding, and overwrite them only afterwards.
     return jnp.where(stamps == clock, stamps, clock)
 

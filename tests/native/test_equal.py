@@ -38,7 +38,10 @@ EXACT = {
     ),
     "float16": lambda a, b: jnp.float32(a).astype(jnp.float16).astype(jnp.float32).astype(a.dtype),
 }
-INEXACT = {"rsqrt": lambda a, b: lax.rsqrt(a), "pow": lax.pow}
+INEXACT = {
+    **{x: lambda a, b, x=x: getattr(lax, x)(a) for x in ("rsqrt", "exp", "expm1")},
+    "pow": lax.pow,
+}
 INTEGER = {
     "arithmetic": lambda a, b: a * b - a + b,
     "logic": lambda a, b: (a & b) ^ (~a | b),
@@ -109,6 +112,18 @@ def test_each_primitive_on_all_pairs_of_special_values(name, dtype):
         np.testing.assert_allclose(
             *np.float64([actual[0], expected[0]]), 2 * float(jnp.finfo(dtype).eps)
         )
+
+
+@each("dtype", ["float32", "float64"])
+def test_exponentials_over_their_whole_range(dtype):
+    info = np.finfo(dtype)
+    ends = np.log(info.tiny) + 0.01, np.log(info.max) - 0.01
+    x = np.concatenate([np.linspace(*ends, 9999), np.geomspace(info.tiny, 2, 999) * -1])
+    with jax.enable_x64(dtype == "float64"):
+        x = x.astype(dtype)
+        exp, expm1 = natively(lambda a, b: (lax.exp(a), lax.expm1(a)), *jnp.array([x, x]))
+    np.testing.assert_allclose(exp, np.exp(np.float64(x)), 2 * info.eps)
+    np.testing.assert_allclose(expm1, np.expm1(np.float64(x)), 3 * info.eps)
 
 
 @each("dtype", ["int32", "uint32"])
@@ -196,6 +211,40 @@ def test_rows_are_gathered_and_updated_as_numpy_would(width, dtype):
     np.testing.assert_array_equal(rows[inside], table[ids[inside]])
     assert not rows[~inside].any()
     np.testing.assert_array_equal(doubled, 2 * table)
+
+
+@each("row", [(1,), (5,), (3, 11)])
+def test_one_loop_steps_tables_of_several_widths_that_read_one_another(row):
+    def new_rows(wide, pairs, sums):
+        total = wide.sum(tuple(range(1, wide.ndim)))
+        scale = jnp.expand_dims(pairs[:, 1] + sums, range(1, wide.ndim))
+        return wide * scale, pairs - total[:, None], total + pairs[:, 0]
+
+    def step(tables, ids):
+        def update(tables):
+            new = new_rows(*(take_or_zero(x, ids) for x in tables))
+            return [put_distinct(table, ids, x) for table, x in zip(tables, new, strict=True)]
+
+        return fuse(update, tables)
+
+    random = np.random.RandomState(0)
+    tables = [np.float32(random.randint(-9, 9, (4000, *x))) for x in (row, (2,), ())]
+    ids = np.int32(random.permutation(4100) - 50)
+    assert loops(step, tables, ids) == 1
+    assert_identical(jax.jit(step)(tables, ids), new_rows(*tables))
+
+
+def test_a_row_sum_is_compared_with_its_maximum_in_one_rounding():
+    def step(table, ids):
+        def update(table):
+            sums = take_or_zero(table, ids).sum(1, keepdims=True)
+            return put_distinct(table, ids, jnp.ones((1, 99)) * (sums == sums.max()))
+
+        return fuse(update, table)
+
+    for table in np.float32(np.random.RandomState(0).rand(8, 20, 99)):
+        marked = jax.jit(step)(table, np.arange(20, dtype=np.int32))
+        np.testing.assert_array_equal(marked[:, 0], np.arange(20) == table.sum(1).argmax())
 
 
 @quick

@@ -5,6 +5,7 @@ import mmap
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -15,8 +16,8 @@ from compiled import native_only
 from numpy.testing import assert_array_equal
 
 import jaxapply as ja
-from jaxapply._native import abi, loops, runtime
-from jaxapply._native.elementwise import Operation, Program
+from jaxapply._native import abi, hashing, loops, runtime
+from jaxapply._native.elementwise import Node, Program
 
 pytestmark = native_only
 each = pytest.mark.parametrize
@@ -72,8 +73,9 @@ def call(name, operands, results, api=None):
     )
 
 
-def adding(access, dtype):
-    return Program(((access, dtype), ("array", dtype)), (Operation("add", dtype, (0, 1)),), (2,))
+def adding(access, dtype, width=1):
+    inputs = Node(access, dtype, width), Node("array", dtype, width)
+    return Program((*inputs, Node("add", dtype, width, (0, 1))), (2,))
 
 
 @each("at_end", [False, True])
@@ -93,20 +95,33 @@ def test_ids_outside_the_table(width, mode, at_end):
     table, rows = (fenced((n, width), "float16", 1, at_end) for n in (5, 7))
     if mode == "gather":
         call(
-            loops.rows(Program((("table", "float16"),), (), (0,)), width, mode),
+            loops.rows(Program((Node("table", "float16", width),), (0,)), mode),
             [ids, table],
             [rows],
         )
         assert_array_equal(rows.T, [[0, 0, 1, 0, 0, 1, 0]] * width)
     else:
-        call(loops.rows(adding("table", "float16"), width, mode), [ids, table, rows], [table])
+        call(loops.rows(adding("table", "float16", width), mode), [ids, table, rows], [table])
         assert_array_equal(table.T, [[2, 1, 1, 1, 2]] * width)
+
+
+@each("at_end", [False, True])
+@each("width", [2, 16, 21])
+def test_sums_and_columns_stay_inside_their_rows(width, at_end):
+    wide, narrow = partial(Node, dtype="float32", width=width), partial(Node, dtype="float32")
+    nodes = [wide("table"), narrow("table"), narrow("reduce_sum", operands=(0,))]
+    nodes += [narrow("column", operands=(0,), column=width - 1), wide("sub", operands=(0, 3))]
+    table, sums = fenced((3, width), "f", np.arange(width), at_end), fenced(3, "f", 0, at_end)
+    name = loops.rows(Program(tuple(nodes), (4, 2)), "update")
+    call(name, [np.int32([2, 3, -1, 0]), table, sums], [table, sums])
+    assert_array_equal(sums, np.array([1, 0, 1]) * sum(range(width)))
+    assert_array_equal(table, np.arange(width) - np.array([[width - 1], [0], [width - 1]]))
 
 
 def test_more_distinct_ids_than_there_is_room_for():
     ids = fenced(100, np.int32, np.arange(100) * 3)
-    origins, places, buckets = (fenced(n, np.int32) for n in (3, 100, (4, 2)))
-    call(loops.distinct(), [ids], [origins, places, buckets])
+    origins, places, buckets = (fenced(n, np.int32) for n in (3, 100, 4))
+    call(hashing.distinct(), [ids], [origins, places, buckets])
     assert_array_equal(origins, [0, 3, 6])
     assert_array_equal(places, [0, 1, 2] + [-1] * 97)
 
@@ -114,7 +129,7 @@ def test_more_distinct_ids_than_there_is_room_for():
 def test_offsets_past_32_bits():
     table = fenced((2**26 + 1, 64), "float16")  # Only the pages that are touched take memory.
     ids, rows = np.int32([2**26, 2**25]), np.ones((2, 64), np.float16)
-    call(loops.rows(adding("table", "float16"), 64, "update"), [ids, table, rows], [table])
+    call(loops.rows(adding("table", "float16", 64), "update"), [ids, table, rows], [table])
     assert_array_equal(table[[2**26, 2**25, 0]].sum(1), [64, 64, 0])
 
 
@@ -150,7 +165,7 @@ def test_any_pool_gets_each_element_done_once(mode, pool):
         if mode == "dense":
             call(loops.dense(adding("array", "float32")), [x, ones], [x], api)
         else:
-            call(loops.rows(adding("table", "float32"), 1, mode), [ids, x, ones], [x], api)
+            call(loops.rows(adding("table", "float32"), mode), [ids, x, ones], [x], api)
         at_return = x.copy()
         for finish in tasks:
             finish()

@@ -47,6 +47,7 @@ def test_only_native_loops_touch_the_table_and_its_slots(name):
     text = lowered.compile().as_text()
     makers = set(re.findall(rf"= [^=]*\[{HEIGHT}[],][^=]*? ([a-z-]+)\(", text))
     assert makers - {"parameter", "tuple", "get-tuple-element"} == {"custom-call"}
+    assert text.count('custom_call_target="jaxapply_') == 3  # Distinct ids, gather and update.
 
 
 @each("platform", ["cuda", "tpu"])
