@@ -90,23 +90,40 @@ def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Arr
         repeats = on_the_sum  # Added one by one, small updates would be lost to rounding.
     elif how in _JAX_SCATTERS and table.dtype not in (bool, jnp.bfloat16):
         return natively(by_jax, step, [table], index, updates)[0]
-    elif jax.export.is_symbolic_dim(shape[0]) or (how == "div" and checks.kind(table.dtype) == "i"):
+    elif jax.export.is_symbolic_dim(shape[0]):
         repeats = in_sequence
+    elif how == "div" and checks.kind(table.dtype) == "i":
+        repeats = partial(_in_sequence_on_cpu, _integer_quotients)
     else:  # JAX's own scatter would touch the whole table, or not be differentiable, or not exist.
-        repeats = partial(_in_sequence_on_cpu, _COMBINE["mul" if how == "div" else how])
+        at_once = partial(on_the_total, _COMBINE["mul" if how == "div" else how])
+        repeats = partial(_in_sequence_on_cpu, at_once)
     return visit(step, repeats, [table], index, updates)[0]
 
 
-def _in_sequence_on_cpu(
-    combine: Callable[..., Array], step: Callable[..., Any], *arrays: Any
-) -> Any:
+def _in_sequence_on_cpu(at_once: Callable[..., Any], step: Callable[..., Any], *arrays: Any) -> Any:
     """Applies repeated ids one by one on a CPU, so that the result is rounded as in TensorFlow.
 
-    That would be very slow on an accelerator, which therefore `combine`s their updates first.
+    That would be very slow on an accelerator, which therefore applies their updates `at_once`.
     """
     return jax.lax.platform_dependent(
-        *arrays, cpu=partial(in_sequence, step), default=partial(on_the_total, combine, step)
+        *arrays, cpu=partial(in_sequence, step), default=partial(at_once, step)
     )
+
+
+def _integer_quotients(step: Any, rows: list[Array], divisors: Array, leader: Array) -> list[Array]:
+    """Truncating divisions, as one division by their product. A product that overflows is 0."""
+    (x,), unsigned = rows, np.dtype(f"u{divisors.dtype.itemsize}")
+
+    def times(a: Array, b: Array) -> Array:
+        return jnp.where(a <= ~jnp.zeros_like(a) // jnp.maximum(b, 1), a * b, 0)
+
+    def divide(sizes: Sequence[Array], product: Array) -> list[Array]:
+        return [jnp.where(product == 0, 0, sizes[0] // product)]
+
+    size, by = (jnp.abs(y).astype(unsigned) for y in (x, divisors))
+    (size,) = on_the_total(times, divide, [size], by, leader)
+    (sign,) = on_the_total(jnp.multiply, step, [jnp.sign(x)], jnp.sign(divisors), leader)
+    return [sign * size.astype(x.dtype)]
 
 
 def assign(

@@ -97,7 +97,7 @@ def test_op_exports_for_accelerators(case):
     assert [x.shape for x in exported.out_avals] == [cases.SHAPE] * len(case.state_names)
 
 
-@each("dtype", ["float32", "bfloat16"])
+@each("dtype", ["float32", "bfloat16", "int32"])
 @each("case", cases.STATE[3:], ids=str)
 def test_no_scatter_runs_id_by_id_on_an_accelerator(case, dtype):
     export = jax.export.export(jax.jit(case.step), platforms=["cuda", "tpu"])
@@ -123,3 +123,16 @@ def test_what_accelerators_run_instead_follows_tensorflow(how, dtype, monkeypatc
         new = case.step(case.state(jnp.dtype(dtype)), case.operands(0, jnp.dtype(dtype)))["ref"]
     expected = recorded()[f"{case}/{dtype.replace('bfloat16', 'float32')}"][0, 0]
     cases.assert_close(new.astype(expected.dtype), expected)
+
+
+@each("dtype", ["int8", "uint8", "int32"])
+def test_accelerators_divide_integers_as_if_one_by_one(dtype, monkeypatch):
+    random, info = np.random.RandomState(0), np.iinfo(dtype)
+    divisors = random.choice([2, 3, 16, info.max, -2, -3, info.min or 1], 600).astype(dtype)
+    ids, table = random.randint(0, 400, 600), random.choice([info.min, info.max, 0, 99, -99], 400)
+    expected = table.astype(dtype).tolist()
+    for i, divisor in zip(ids, divisors.tolist(), strict=True):
+        expected[i] = int(expected[i] / divisor)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
+    divide = jax.jit(jax.vmap(ja.scatter_div, (0, None, None)))  # Batched, it has no native loop.
+    assert divide(table.astype(dtype)[None], ids, divisors)[0].tolist() == expected
