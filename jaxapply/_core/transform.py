@@ -32,7 +32,7 @@ class Transform(optax.GradientTransformationExtraArgs):
 
     op: str
     hypers: Mapping[str, Any]
-    idle: Callable[..., Idle] | None
+    idle: Callable[..., Idle] | None = None
 
 
 def per_row(param: Any, value: Any, dtype: Any, *trailing: int) -> Array:

@@ -95,9 +95,9 @@ class Lag(NamedTuple):
     def current_slots(self) -> Slots:
         """The slots up to date, in their own dtypes."""
         return {
-            name: round_square(x, self.slots[name].dtype)
-            if name in self.decays["divides"]
-            else x.astype(self.slots[name].dtype)
+            name: x.astype(self.slots[name].dtype)
+            if name in self.decays["pushes"]
+            else round_square(x, self.slots[name].dtype)
             for name, x in self._decayed().items()
         }
 

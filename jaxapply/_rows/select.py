@@ -74,6 +74,9 @@ def select_rows(
         >>> print(rows.params["table"].shape, rows.params["table"][rows.ids["table"]])
         (5,) [700.  20. 700.   0.]
     """
+    if isinstance(opt_state, (type, np.dtype, str)):
+        wanted = "be an optimizer's state (pass a dtype as `dtype=`)"
+        raise TypeError(checks.must(_OP, "opt_state", wanted, opt_state))
     if dtype is not None:
         dtype = jax.dtypes.canonicalize_dtype(checks.data_type(_OP, "dtype", dtype))
     behind = lags(_OP, params, opt_state)

@@ -292,3 +292,8 @@ def test_neighbours_that_would_move_idle_rows_are_refused(around, message):
     tx = around(ja.catch_up(ja.gradient_descent(0.1)))
     with pytest.raises(ValueError, match=f"update_rows: `tx` must .*{message}"):
         jax.eval_shape(lambda x: row_step(tx, (x, tx.init(x)), IDS[0]), PARAMS)
+
+
+def test_a_transform_with_a_replaced_part_is_refused_by_catch_up():
+    with pytest.raises(TypeError, match="be jaxapply's adam"):
+        ja.catch_up(ja.adam()._replace(init=print))

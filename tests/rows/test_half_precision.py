@@ -113,3 +113,19 @@ def test_what_is_not_one_key_is_refused(key):
 def test_integer_rows_are_refused():
     with pytest.raises(TypeError, match="select_rows: `dtype` must be floating"):
         ja.select_rows(jnp.ones(3), [1], dtype=jnp.int32)
+
+
+def test_a_dtype_in_the_place_of_the_state_is_refused():
+    with pytest.raises(TypeError, match="pass a dtype as `dtype=`"):
+        ja.select_rows(jnp.ones(3, jnp.bfloat16), [0], jnp.float32)
+
+
+def test_catching_up_never_rounds_a_slot_of_squares_to_zero():
+    tx, table = ja.catch_up(ja.rmsprop(1e-3, initial_scale=1e-6)), jnp.ones(2, jnp.float16)
+
+    def step(_, both):
+        rows = ja.select_rows(both[0], [0], both[1])
+        return ja.update_rows(tx, rows.params, both[1], both[0], rows)
+
+    _, state = ja.settle(*jax.lax.fori_loop(0, 100, step, (table, tx.init(table))))
+    assert state.inner.ms[1] == np.finfo(np.float16).smallest_subnormal
