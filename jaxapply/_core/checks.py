@@ -122,7 +122,7 @@ def _of_kind(op: str, name: str, value: Any, kinds: str) -> Any:
 def operand(op: str, name: str, value: Any, dtype: np.dtype, *shapes: tuple[int, ...]) -> Any:
     """An array that goes with a variable: of its `dtype`, and of one of `shapes` if any is given.
 
-    Only values whose dtype nobody chose are converted: Python's numbers and NumPy's defaults.
+    Only values with a default dtype are converted: Python's numbers and NumPy's 64-bit types.
     """
     result = _numeric(op, name, value)
     if shapes and result.shape not in shapes:
@@ -171,7 +171,7 @@ def flag(op: str, name: str, value: Any) -> bool:
 
 
 def data_type(op: str, name: str, value: Any) -> np.dtype:
-    """A dtype in any spelling. TensorFlow's know their NumPy twin."""
+    """A dtype in any spelling. TensorFlow's have `as_numpy_dtype`."""
     try:
         return np.dtype(getattr(value, "as_numpy_dtype", value))
     except TypeError:

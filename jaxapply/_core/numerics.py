@@ -13,6 +13,12 @@ def wide(dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if np.dtype(dtype).itemsize < 4 else dtype)
 
 
+def scalar_dtype(arrays: Any) -> np.dtype:
+    """The dtype for the scalars of a step on this tree: float64 if any leaf has that precision."""
+    double = any(jnp.finfo(x.dtype).bits == 64 for x in jax.tree.leaves(arrays))
+    return jax.dtypes.canonicalize_dtype(np.float64 if double else np.float32)
+
+
 def round_square(x: Array, dtype: Any) -> Array:
     """`x` in `dtype`, and still positive if it was, since the next step divides by its root.
 

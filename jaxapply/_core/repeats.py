@@ -37,7 +37,7 @@ def distinct(ids: Array, room: int) -> tuple[Array, Array]:
 
 
 def leaders(index: Index) -> Array:
-    """For each entry of a non-empty `index`, the position of the one that leads all its equals."""
+    """For each entry of a non-empty `index`, the position of the one that stands for its equals."""
     if jax.export.is_symbolic_dim(index[0].size):
         return by_sorting(index)
     return jax.lax.platform_dependent(index, cpu=by_hashing, default=by_sorting)

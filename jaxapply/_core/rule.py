@@ -69,16 +69,22 @@ class Rule:
     rowwise: bool = False
     idle: Callable[..., Idle] | None = None
 
+    def checked_flags(self, op: str, given: Mapping[str, Any]) -> Flags:
+        """The settings among `given` that choose a formula."""
+        return tuple(
+            (key, checks.flag(op, key, x)) for key, x in given.items() if key in self.flags
+        )
+
     def settings(
         self, op: str, given: Mapping[str, Any], allow_complex: bool
     ) -> tuple[Flags, dict[str, Any]]:
         """Checks an op's flags and hyperparameters, and returns them apart."""
-        flags = {key: checks.flag(op, key, x) for key, x in given.items() if key in self.flags}
-        limits = self.limits(**flags)
-        return tuple(flags.items()), {
+        flags = self.checked_flags(op, given)
+        limits = self.limits(**dict(flags))
+        return flags, {
             key: checks.scalar(op, key, x, limits.get(key), allow_complex=allow_complex)
             for key, x in given.items()
-            if key not in flags
+            if key not in self.flags
         }
 
     @partial(jax.jit, static_argnums=(0, 1))  # So that leaves of one shape are traced once.

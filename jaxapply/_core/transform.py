@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .._native import fuse
 from . import checks
-from .numerics import wide
+from .numerics import scalar_dtype, wide
 from .rule import Flags, Idle, Rule
 from .types import DType, Tree
 
@@ -85,9 +85,7 @@ def transform(
             `hyper` first if the factory has another name for it.
     """
     slot_dtype = _state_dtype(op, state_dtype)
-    flags = tuple(
-        (key, checks.flag(op, key, x)) for key, x in settings.items() if key in rule.flags
-    )
+    flags = rule.checked_flags(op, settings)
     limits = rule.limits(**dict(flags))
     given = {"lr": hyper(op, "learning_rate", learning_rate, limits.get("lr"))} | {
         key: hyper(op, key, x, limits.get(key))
@@ -198,8 +196,7 @@ def _kernel(
     count = jnp.asarray(optax.safe_increment(count))
     if derive:
         # In the precision of the step, so that `1 - beta` and `1 - beta**t` round alike.
-        double = any(jnp.finfo(x.dtype).bits == 64 for x in jax.tree.leaves(leaves))
-        dtype = jnp.float64 if double else jnp.float32
+        dtype = scalar_dtype(leaves)
         hypers = {name: jnp.asarray(x).astype(dtype) for name, x in hypers.items()}
         hypers = derive(count.astype(dtype), **hypers)
 

@@ -47,7 +47,7 @@ def natively(
     *others: Any,
     summed: bool = False,
 ) -> Tables:
-    """`plain(tables, index, operands, *settings)`, which one CPU does in one visit an id."""
+    """`plain(tables, index, operands, *settings)`, or on one CPU a loop with a visit per id."""
     shape, depth = tables[0].shape, len(index)
 
     def once(tables: Tables, index: Index, operands: Array, *settings: Any) -> Tables:
@@ -116,7 +116,7 @@ def in_sequence(step: RowStep, rows: list[Array], operands: Array, leader: Array
         ), None
 
     def in_turn() -> list[Array]:
-        # As one array, the variable and slots are read and written once a turn, with no copy.
+        # As one array, the variable and slots are read and written once per id, with no copy.
         stacked, _ = jax.lax.scan(one, jnp.stack(rows, axis=1), (leader, operands))
         return list(jnp.unstack(stacked[leader], axis=1))
 

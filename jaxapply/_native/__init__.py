@@ -1,6 +1,6 @@
 """Runs the elementwise part of a traced step as native loops, on one CPU device.
 
-Each function here is given the plain JAX code that says what it means, and that runs everywhere
+Each function here is given the plain JAX code that defines its result, and that runs everywhere
 else. This package knows jaxprs, and nothing of optimizers.
 
     primitive     carries a jaxpr to the lowering, which chooses between it and a rewrite

@@ -22,7 +22,10 @@ def gathering(jaxpr: Any) -> Callable[..., Any] | None:
 
 
 class LoopCall:
-    """The loop that computes a `cone`, and writes each result over the value that it `replaced`."""
+    """The loop that writes each of some results over the value that it `replaced`.
+
+    Their `cone` is the values that they depend on, each with whether the loop computes or reads it.
+    """
 
     def __init__(
         self, graph: Graph, replaced: Mapping[Var, Var | None], cone: Mapping[Var, bool]

@@ -1,4 +1,4 @@
-"""A primitive that means what its jaxpr means, and that the CPU may compute in another way."""
+"""A primitive that computes its jaxpr, and that may be lowered to native loops on a CPU."""
 
 import os
 from collections.abc import Callable, Sequence

@@ -94,8 +94,8 @@ def available() -> bool:
         Loop().register(lambda f: f.integer(0))
     except (ImportError, OSError, RuntimeError) as error:
         warnings.warn(
-            f"jaxapply runs without its native loops on JAX {jax.__version__}, more slowly and "
-            f"with the same results: {error}. Set JAXAPPLY_NATIVE=0 to silence this.",
+            f"jaxapply runs without its native loops on JAX {jax.__version__}, and so more "
+            f"slowly: {error}. Set JAXAPPLY_NATIVE=0 to silence this.",
             stacklevel=1,
         )
         return False

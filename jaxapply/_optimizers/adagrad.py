@@ -47,7 +47,7 @@ def apply_adagrad(
     """`apply_adagrad_v2` with an `epsilon` of 0, so a zero `accum` and gradient give NaN.
 
     Examples:
-        >>> var, accum = ja.apply_adagrad([1.0], [3.0], 1.0, [1.0])
+        >>> var, accum = ja.apply_adagrad(var=[1.0], accum=[3.0], lr=1.0, grad=[1.0])
         >>> print(var, accum)
         [0.5] [4.]
     """
@@ -65,10 +65,11 @@ def sparse_apply_adagrad(
     update_slots: bool = True,
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array]:
-    """`apply_adagrad` on the rows `indices`, with one row of `grad` for each.
+    """Runs `apply_adagrad` on the rows at `indices`. `grad` has a row for each index.
 
     Examples:
-        >>> var, accum = ja.sparse_apply_adagrad([1.0, 1.0], [3.0, 3.0], 1.0, [1.0], [1])
+        >>> var, accum = [1.0, 1.0], [3.0, 3.0]
+        >>> var, accum = ja.sparse_apply_adagrad(var, accum, lr=1.0, grad=[1.0], indices=[1])
         >>> print(var, accum)
         [1.  0.5] [3. 4.]
     """
@@ -101,7 +102,7 @@ def apply_adagrad_v2(
         var -= lr * grad / (sqrt(accum) + epsilon)
 
     Examples:
-        >>> var, accum = ja.apply_adagrad_v2([1.0], [3.0], 1.0, 2.0, [1.0])
+        >>> var, accum = ja.apply_adagrad_v2(var=[1.0], accum=[3.0], lr=1, epsilon=2, grad=[1.0])
         >>> print(var, accum)
         [0.75] [4.]
     """
@@ -129,7 +130,7 @@ def sparse_apply_adagrad_v2(
     update_slots: bool = True,
     duplicates: Duplicates = "sequential",
 ) -> tuple[Array, Array]:
-    """`apply_adagrad_v2` on the rows `indices`, with one row of `grad` for each."""
+    """Runs `apply_adagrad_v2` on the rows at `indices`. `grad` has a row for each index."""
     return sparse(
         "sparse_apply_adagrad_v2",
         ADAGRAD,
@@ -158,11 +159,13 @@ def adagrad(
     *,
     state_dtype: DType = None,
 ) -> optax.GradientTransformation:
-    """`apply_adagrad_v2` as a transform, by default like `tf.compat.v1.train.AdagradOptimizer`.
+    """Adagrad, by default as in `tf.compat.v1.train.AdagradOptimizer`.
+
+    See `apply_adagrad_v2` for the step.
 
     Args:
         learning_rate: A number or a schedule.
-        initial_accumulator_value: Where `accum` starts; positive, or 0 if `eps` is not.
+        initial_accumulator_value: The first value of `accum`. It may be 0 only if `eps` is not.
         eps: Added outside the square root; Optax's `adagrad` adds it inside.
         state_dtype: The dtype of the slots; by default, the parameters'.
     """
@@ -183,7 +186,7 @@ def rowwise_adagrad(
 
     Args:
         learning_rate: A number or a schedule.
-        initial_accumulator_value: Where `accum` starts; positive, or 0 if `eps` is not.
+        initial_accumulator_value: The first value of `accum`. It may be 0 only if `eps` is not.
         eps: Added outside the square root.
 
     Examples:

@@ -11,11 +11,12 @@ import optax
 from jax import Array
 
 from .._core import checks
-from .._core.numerics import divide, wide
+from .._core.numerics import divide, scalar_dtype, wide
 from .._core.rule import Idle
 from .._core.transform import Transform, hyper, per_row
 from .._core.types import ScalarOrSchedule, Tree
 from .idle import CLOCK_SIZE, CatchUpState, split, stamp, tick, with_slots
+from .state import like
 
 _OP = "catch_up"
 _SLOWEST = 0.9999
@@ -23,7 +24,7 @@ _SLOWEST = 0.9999
 
 
 class Echo(NamedTuple):
-    """Stands in for a `CatchUpState`, to hear whether the gradient arrives as it was given."""
+    """Replaces a `CatchUpState` during a check, and records the gradient that reaches it."""
 
     heard: Array
 
@@ -153,10 +154,8 @@ class _Plan:
         """A fresh state, or one that goes on from `inner`, the state of a dense run."""
         state = self.tx.init(params) if inner is None else inner
         params = jax.tree.map(lambda x: checks.template(_OP, "params", x, "fc"), params)
-        leaves = jax.tree.leaves(params)
-        double = any(jnp.finfo(x.dtype).bits == 64 for x in leaves)
-        dtype = jax.dtypes.canonicalize_dtype(jnp.float64 if double else jnp.float32)
-        clocks = jnp.zeros((len(leaves), CLOCK_SIZE), dtype)
+        dtype = scalar_dtype(params)
+        clocks = jnp.zeros((len(jax.tree.leaves(params)), CLOCK_SIZE), dtype)
         stamps = jax.tree.map(lambda x: per_row(x, 0, dtype, CLOCK_SIZE), params)
         if inner is not None:
             clocks = tick(clocks, 0.0, *self._ahead(dtype, jnp.asarray(inner.count)), steps=0)
@@ -211,7 +210,7 @@ class _Plan:
             new.append(step)
         return structure.unflatten(new), CatchUpState(
             inner,
-            jax.tree.unflatten(jax.tree.structure(state.stamps), stamps),
+            like(state.stamps, stamps),
             clocks,
             jax.tree.map(jnp.full_like, state.decays, self.decays),
         )

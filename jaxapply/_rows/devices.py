@@ -1,9 +1,8 @@
 """Keeps the rows of a step on the devices that own them, when a table is split by rows.
 
-The batch's rows are dealt: each device gets a block with a place for all of them, in which those of
-other devices are padding. So each real row is there once, and an optimizer that is right on rows
-takes the same step. This needs explicit axes, since on automatic ones a traced function cannot see
-how a table is split.
+Each device is dealt an array as tall as the small table, in which the rows of other devices are
+padding. So each real row is there once, and an optimizer that is right on rows takes the same step.
+This needs explicit axes, since on automatic ones a traced function cannot see how a table is split.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,8 +1,9 @@
 """Takes all the idle steps that a row has missed at once.
 
-With a zero gradient, slots decay geometrically and the weight coasts along a geometric tail. The
-distance that it has left to coast is a scalar of the step, the `tail`, times a function of its
-slots. Between two steps it therefore moves by what it had left then, less what it has left now.
+With a zero gradient, slots decay geometrically, and the weight coasts: it keeps moving by steps
+that shrink geometrically. The distance that it has left to coast is a function of its slots, times
+the `tail`, a weighted sum of the future rates. Between two steps the weight therefore moves by what
+it had left then, less what it has left now.
 
 A clock is six numbers: the steps taken, the sum of `log(1 - lr * weight_decay)`, what rounding has
 dropped from each of those two sums, the tail, and the epsilon that goes with the tail.
@@ -22,6 +23,7 @@ from .._core import checks
 from .._core.numerics import along_rows, divide, round_square, sqrt, wide
 from .._core.types import Tree
 from .._native import fuse
+from .state import like
 
 CLOCK_SIZE = 6
 Slots = dict[str, Array]
@@ -32,7 +34,8 @@ class CatchUpState(NamedTuple):
 
     Attributes:
         inner: The wrapped optimizer's state. Each row is as of the last step that touched it.
-        stamps: Shaped like the parameters: for each row, its leaf's clock at that step.
+        stamps: Has the structure of the parameters. Each row holds a copy of its parameter's entry
+            in `clocks`, made when the row was last updated.
         clocks: For each leaf, six numbers that sum up the run so far.
         decays: What an idle step multiplies each slot by, grouped by the slot's part in the step.
     """
@@ -117,7 +120,7 @@ class Lag(NamedTuple):
 
 def split(state: CatchUpState) -> list[Lag]:
     """The lag of each leaf that `state` covers."""
-    names = [name for group in state.decays.values() for name in group]
+    names = _names(state)
     slots = {name: jax.tree.leaves(getattr(state.inner, name)) for name in names}
     return [
         Lag({name: slots[name][i] for name in names}, stamps, state.clocks[i], state.decays)
@@ -127,16 +130,17 @@ def split(state: CatchUpState) -> list[Lag]:
 
 def with_slots(state: CatchUpState, slots: list[Slots]) -> Any:
     """The inner state, with the given slots for each leaf."""
-    structure: Any = jax.tree.structure(state.stamps)
-    names = [name for group in state.decays.values() for name in group]
-    return state.inner._replace(
-        **{name: structure.unflatten([leaf[name] for leaf in slots]) for name in names}
-    )
+    new = {name: like(state.stamps, [leaf[name] for leaf in slots]) for name in _names(state)}
+    return state.inner._replace(**new)
+
+
+def _names(state: CatchUpState) -> list[str]:
+    return [name for group in state.decays.values() for name in group]
 
 
 def stamp(stamps: Array, clock: Array) -> Array:
     """`clock` for every row of `stamps`."""
-    clock = jnp.broadcast_to(clock, stamps.shape)
+    clock = jnp.zeros_like(stamps) + jnp.expand_dims(clock, range(stamps.ndim - 1))
     # Reading the old stamps makes XLA keep their sharding, and overwrite them only afterwards.
     return jnp.where(stamps == clock, stamps, clock)
 
@@ -177,7 +181,8 @@ def settle(params: Tree, opt_state: optax.OptState) -> tuple[Tree, optax.OptStat
 
     Call it before you evaluate or export the weights. It makes one pass over each table; to save
     memory, call it in a `jit` that donates both arguments. Training may go on from the old pair
-    or the new one, with the same result, but not from one half of each.
+    or the new one, with the same result. Do not mix settled weights with the old state, or the
+    reverse.
 
     Args:
         params: The full parameters.
@@ -211,7 +216,7 @@ def _settle(params: list[Array], state: CatchUpState) -> tuple[list[Array], Catc
             lag.weights(x).astype(x.dtype) for lag, x in zip(behind, params, strict=True)
         ], state._replace(
             inner=with_slots(state, [lag.current_slots() for lag in behind]),
-            stamps=jax.tree.unflatten(jax.tree.structure(state.stamps), stamps),
+            stamps=like(state.stamps, stamps),
         )
 
     return fuse(step, (params, state))

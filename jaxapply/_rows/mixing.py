@@ -1,6 +1,6 @@
 """Judges from its trace whether an optimizer's step would change with the rows that it cannot see.
 
-The step is traced on tables of a telltale height, so that shapes show which axes run over rows.
+The step is traced on tables of a height that no other axis has, so shapes show where rows are.
 A walk through the trace follows what the rows outside the batch would hold: their gradient is 0,
 and their weights and slots may be anything. A sum over rows is right if they would add 0 to it.
 """

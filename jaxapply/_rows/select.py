@@ -42,8 +42,8 @@ class Rows(NamedTuple):
         ids: The ids as given, renumbered to index those small tables. Padding is -1, which reads
             the last row, and that is always zeros.
         out_of_range: How many traced ids lay past the end of their table and became padding.
-        origins: Shaped like `params`: for each small table, the row that each of its rows came
-            from, or -1; None for the other leaves.
+        origins: Has the structure of `params`. For each table it gives the original number of each
+            selected row, or -1 for padding. Other leaves are None.
         heights: The height of each full table, in the order of the leaves.
     """
 
@@ -61,10 +61,11 @@ def select_rows(
 
     Args:
         params: Any pytree of parameters.
-        ids: A tree that mirrors `params`, or nested dicts of its keys and attribute names. A
-            table's entry is an integer array of any shape, or a tuple or dict of them if features
-            share it. Other leaves are None or left out. A negative id is padding. An id past the
-            end is refused when concrete, and is counted as `out_of_range` when traced.
+        ids: Has the structure of `params`, with ids for each table and None for other parameters.
+            Nested dicts that name only the tables, by key or attribute, work too. A table's ids are
+            an integer array of any shape, or a tuple or dict of arrays if several features share
+            it. A negative id is padding. An id past the end is refused when concrete, and is
+            counted as `out_of_range` when traced.
         opt_state: The optimizer's state, which `catch_up` needs to bring the rows up to date.
         dtype: The dtype of the small tables, and so of their gradients; by default, the tables'.
             Pass float32 for half-precision tables, so that repeated ids are summed accurately.

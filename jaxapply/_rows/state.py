@@ -1,6 +1,6 @@
 """Finds the parts of an optimizer's state that have one row for each row of a table."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax import Array
 from jax.tree_util import keystr
 
 from .._core import checks
+from .._core.types import Tree
 
 _ACCUMULATES = (
     "accumulates gradients over steps, and earlier batches' rows would be lost (select once for "
@@ -48,8 +49,8 @@ def owners(
 ) -> list[int | None]:
     """For each leaf of `state`, the key of the table whose rows it follows, or None.
 
-    `init` makes a state from tables. It is traced on tables of telltale heights, to see which
-    leaves grow with which table. A state that cannot be cut into rows is refused.
+    `init` makes a state from tables. It is traced on tables whose heights no other axis has, to see
+    which leaves grow with which table. A state that cannot be cut into rows is refused.
     """
     tallest = max((n for x in jax.tree.leaves((tables, state)) for n in np.shape(x)), default=0)
     keys = {tallest + 1 + key: key for key in tables}
@@ -103,3 +104,8 @@ def _refuse_unfit(probed: Any, heights: Mapping[int, int]) -> None:
             raise ValueError(
                 checks.must("update_rows", "opt_state" + keystr(path), "work row by row", reason)
             )
+
+
+def like(tree: Tree, leaves: Iterable[Any]) -> Tree:
+    """A tree with the structure of `tree`, and these leaves."""
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)

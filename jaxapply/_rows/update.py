@@ -1,6 +1,6 @@
 """Runs an Optax optimizer on the selected rows and writes them back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from .idle import lags
 from .mixing import warn_if_rows_mix
 from .probes import check_around_catch_up
 from .select import CaughtUpHeights, Rows, unless_padding
-from .state import owners, sized_by_height
+from .state import like, owners, sized_by_height
 
 _OP = "update_rows"
 
@@ -34,10 +34,11 @@ def update_rows(
     rounding_key: Array | None = None,
     **extra_args: Any,
 ) -> tuple[Tree, optax.OptState]:
-    """One step of `tx` on the selected rows and the dense leaves. Returns `(params, opt_state)`.
+    """One step of `tx` on the selected rows. Returns the new `(params, opt_state)`.
 
-    Other rows and their state stay bit for bit. Call it in a `jit` that donates `params` and
-    `opt_state`; then its cost depends on the batch and not on the tables.
+    Other rows and their state do not change at all, and parameters that are not tables take an
+    ordinary step. Call it in a `jit` that donates `params` and `opt_state`. Its cost then depends
+    on the batch and not on the tables.
 
     Args:
         tx: An optimizer that treats each row of a table on its own.
@@ -50,7 +51,6 @@ def update_rows(
         extra_args: Passed on to `tx.update`.
 
     Examples:
-        >>> import jax.numpy as jnp
         >>> params, tx = {"table": jnp.zeros(5)}, optax.sgd(1.0)
         >>> rows = ja.select_rows(params, {"table": [3, 1, 3]})
         >>> grads = jax.grad(lambda small: small["table"][rows.ids["table"]].sum())(rows.params)
@@ -79,8 +79,8 @@ def update_rows(
         for key, table in tables.items()
     }
     # Each leaf has the place of the table whose rows it follows, or None.
-    param_places = _like(params, map(places.get, range(len(selected))))
-    state_places = _like(opt_state, (None if key is None else places[key] for key in owner))
+    param_places = like(params, map(places.get, range(len(selected))))
+    state_places = like(opt_state, (None if key is None else places[key] for key in owner))
     update = partial(tx.update, **extra_args)
 
     def step(both: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
@@ -152,7 +152,7 @@ def _same_structure(state: Any, new_state: Any) -> Any:
         )
         found = f"{jax.tree.structure(state)} and then {jax.tree.structure(new_state)}"
         raise ValueError(checks.must(_OP, "tx", wanted, found))
-    return _like(state, leaves)
+    return like(state, leaves)
 
 
 def _origins(params: Tree, rows: Rows) -> dict[int, Array]:
@@ -175,12 +175,8 @@ def _check_gradients(grads: Tree, small: Tree) -> None:
             raise ValueError(checks.must(_OP, "grads" + path, wanted, f"shape {np.shape(grad)}"))
 
 
-def _like(tree: Tree, leaves: Iterable[Any]) -> Tree:
-    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
-
-
 def _replace(tree: Tree, new: Mapping[int, Any]) -> Tree:
-    return _like(tree, (new.get(key, x) for key, x in enumerate(jax.tree.leaves(tree))))
+    return like(tree, (new.get(key, x) for key, x in enumerate(jax.tree.leaves(tree))))
 
 
 def _map(function: Any, *trees: Tree) -> Tree:
