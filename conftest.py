@@ -1,25 +1,58 @@
-"""A strict run for the tests and the docstrings' examples."""
+"""A strict run for the tests and the docstrings' examples, which compiles as little as it can."""
 
+import atexit
 import gc
 import os
+import shutil
+import tempfile
+from importlib.metadata import version
 
-import jax
 import pytest
-
-import jaxapply
 
 collect_ignore = ["tests/helpers"]  # They have no examples, and some need TensorFlow.
 
-jax.config.update("jax_num_cpu_devices", 8)
-jax.config.update("jax_numpy_rank_promotion", "raise")
-if "JAX_DISABLE_MOST_OPTIMIZATIONS" not in os.environ:  # Most of a run is spent compiling.
-    jax.config.update("jax_disable_most_optimizations", True)
-jax.config.update("jax_traceback_in_locations_limit", 0)
+# These go in the environment, where xdist's workers and the tests' own processes find them too.
+if "JAX_DISABLE_MOST_OPTIMIZATIONS" not in os.environ:
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    flags = "--xla_cpu_parallel_codegen_split_count=1"
+    if version("jaxlib").startswith("0.10."):  # Its older code generator takes a third of the time.
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxapply-")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"])
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+
 # JAX's caches hold millions of objects, and walking them often is a quarter of a run.
-gc.freeze()
 gc.set_threshold(50_000, 20, 100)
 
 
-@pytest.fixture(autouse=True)
+def pytest_collection():
+    import jax  # Not before, so that xdist starts its workers sooner.
+
+    jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_sessionfinish():
+    gc.collect()
+    gc.freeze()  # Or pytest and Python would walk them several times more on their way out.
+
+
+@pytest.fixture
+def optimized():
+    """For the few tests that spend longer running than compiling."""
+    import jax
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(autouse=True, scope="session")
 def _doctest_names(doctest_namespace):
+    import jaxapply
+
     doctest_namespace["ja"] = jaxapply

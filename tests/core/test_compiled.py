@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optimizers
 import pytest
-from compiled import HEIGHT, LITTLE, scratch, table
+from compiled import HEIGHT, LITTLE, as_for_users, scratch, table
 from recorded import recorded
 
 import jaxapply as ja
@@ -34,7 +34,7 @@ def test_op_on_refs_needs_no_scratch(case):
 
     refs = {name: ja.Ref(jnp.zeros((HEIGHT, 3))) for name in case.state_names}
     arguments = case.raw_keywords(ja.raw_ops, refs), dict.fromkeys(case.operands(), table())
-    assert jax.jit(step).lower(*arguments).compile().memory_analysis().temp_size_in_bytes < LITTLE
+    assert as_for_users(jax.jit(step), *arguments).memory_analysis().temp_size_in_bytes < LITTLE
 
 
 @each("dtype", ["float32", "bfloat16"])

@@ -13,9 +13,16 @@ LITTLE = HEIGHT / 20
 """Bytes of scratch that could not hold even one bit for each row."""
 
 
+def as_for_users(jitted, *arguments):
+    """Compiled by the default code generator, since `conftest.py`'s choice may copy otherwise."""
+    option = "xla_cpu_use_fusion_emitters"
+    options = {option: True} if option in os.environ.get("XLA_FLAGS", "") else None
+    return jitted.lower(*arguments).compile(options)
+
+
 def scratch(function, *arguments):
     """The bytes that a call allocates, for scratch or results, with its first argument donated."""
-    memory = jax.jit(function, donate_argnums=0).lower(*arguments).compile().memory_analysis()
+    memory = as_for_users(jax.jit(function, donate_argnums=0), *arguments).memory_analysis()
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
@@ -32,5 +39,5 @@ def table(dtype="float32"):
 
 def loops(function, *arguments):
     """How many native loops a call runs, with its first argument donated."""
-    text = jax.jit(function, donate_argnums=0).lower(*arguments).compile().as_text()
+    text = as_for_users(jax.jit(function, donate_argnums=0), *arguments).as_text()
     return text.count('custom_call_target="jaxapply_')

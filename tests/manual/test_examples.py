@@ -4,6 +4,7 @@ import re
 import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,19 +18,12 @@ import pytest
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
 
-def output_of(name, directory):
-    command = [sys.executable, "-W", "error", EXAMPLES / f"{name}.py"]
-    result = subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
 def figures(label, output):
     return [float(figure) for figure in re.findall(rf"{label} ([-+.\de]+)", output)]
 
 
 @pytest.fixture
-def run(monkeypatch):
+def run(monkeypatch, optimized):
     """Runs a script in this process, which keeps its variables within reach."""
     monkeypatch.syspath_prepend(EXAMPLES)
     return lambda name: SimpleNamespace(
@@ -40,12 +34,12 @@ def run(monkeypatch):
 def check_embedding_model(example, start, end, table, loss):
     """Adagrad rests where the gradient is zero, so steps on rows must equal dense steps."""
 
-    @jax.jit
+    @partial(jax.jit, donate_argnums=(0, 1))
     def dense_step(params, opt_state, *batch):
         updates, opt_state = example.tx.update(jax.grad(loss)(params, *batch), opt_state, params)
         return optax.apply_updates(params, updates), opt_state
 
-    dense, opt_state = start, example.tx.init(start)
+    dense, opt_state = jax.tree.map(jnp.copy, start), example.tx.init(start)
     for batch in example.batches(example.train_ids, example.train_labels):
         dense, opt_state = dense_step(dense, opt_state, *batch)
 
@@ -56,8 +50,9 @@ def check_embedding_model(example, start, end, table, loss):
     np.testing.assert_array_equal(changed, np.unique(example.train_ids))
 
 
-def test_quickstart(tmp_path):
-    output = output_of("quickstart", tmp_path)
+def test_quickstart(run, capsys):
+    run("quickstart")
+    output = capsys.readouterr().out
 
     assert re.findall(r"^\w+$", output, re.MULTILINE) == ["gradient_descent", "add_sign", "ftrl"]
     losses = np.reshape(figures("training loss", output), (3, -1))
@@ -71,7 +66,9 @@ def test_quickstart(tmp_path):
 
 
 def test_sharded(tmp_path):
-    output = output_of("sharded", tmp_path)
+    """In a new process, since it chooses the number of devices."""
+    command = [sys.executable, "-W", "error", EXAMPLES / "sharded.py"]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=300)
 
     assert figures("device", output) == [0, 1, 2, 3]
     assert len(set(re.findall("holds rows (.*)", output))) == 4
