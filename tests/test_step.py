@@ -29,13 +29,14 @@ def loss(params):
     return sum(jnp.cos(x).sum() for x in jax.tree.leaves(params))
 
 
+VALUE_AND_GRAD = jax.jit(jax.value_and_grad(loss))
+
+
 @each("name", sorted(survey.FACTORIES))
 def test_equals_the_two_calls_for_all_of_optax(name):
     tx, params = survey.build(name), survey.PARAMS
 
-    def both(params, state):
-        fast = getattr(params, "fast", params)
-        value, grads = jax.value_and_grad(loss)(fast)
+    def both(params, state, value, grads):
         extra = {"value": value} if name in survey.NEED_THE_VALUE else {}
         extra = {"obj_fn": loss} if name in survey.NEED_THE_LOSS else extra
         if name in survey.LINE_SEARCHES | {"lbfgs"}:
@@ -49,9 +50,10 @@ def test_equals_the_two_calls_for_all_of_optax(name):
     def numbers(tree):
         return [x for x in jax.tree.leaves(tree) if isinstance(x.dtype, np.dtype)]
 
+    value, grads = VALUE_AND_GRAD(params)
     params = optax.LookaheadParams.init_synced(params) if name == "lookahead" else params
     with jax.numpy_rank_promotion("allow"):
-        ours, theirs = jax.jit(lambda params: both(params, tx.init(params)))(params)
+        ours, theirs = jax.jit(both)(params, tx.init(params), value, grads)
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)
     chex.assert_trees_all_close(numbers(ours), numbers(theirs), rtol=1e-5, atol=1e-6, strict=True)
 

@@ -134,6 +134,8 @@ class Run:
             self.optimizer._global_step.assign_add(1)
 
     def train(self, first, steps, apply=None):
+        if not apply and steps >= 50 and isinstance(self.optimizer, (k2.Optimizer, k3.Optimizer)):
+            apply = tf.function(self.apply, autograph=False)  # As `fit` does. Eager steps are slow.
         for step in range(first, first + steps):
             (apply or self.apply)(jax.tree.map(tf.constant, gradient(self.weights(), step)))
         return self

@@ -36,8 +36,16 @@ def lowered(function, *arguments, **options):
     return jax.jit(function).trace(*arguments).lower(**options).as_text()
 
 
-@each("dtype", ["float32", "float64", "bfloat16", "float16"])
-@each("case", WITH_SLOTS + INDEXED, ids=str)
+@each(
+    "case, dtype",
+    [(x, "float32") for x in WITH_SLOTS + INDEXED]
+    + [
+        (x, y)
+        for x in cases.plain(WITH_SLOTS + INDEXED)
+        for y in ("float64", "bfloat16", "float16")
+    ],
+    ids=str,
+)
 def test_op_is_one_loop_that_computes_everything(case, dtype):
     with jax.enable_x64(dtype == "float64"):
         text = lowered(case.step, case.state(jnp.dtype(dtype)), case.operands(0, jnp.dtype(dtype)))

@@ -1,6 +1,7 @@
 """Native loops against plain JAX, on random programs, shapes and dtypes, and on special values."""
 
-from functools import partial
+import re
+from functools import cache, partial
 
 import chex
 import jax
@@ -95,23 +96,31 @@ def assert_identical(actual, expected):
         np.testing.assert_array_equal(np.signbit(new[new == 0]), np.signbit(old[new == 0]))
 
 
-@each("dtype", FLOATS)
-@each("name", [*EXACT, *INEXACT])
-def test_each_primitive_on_all_pairs_of_special_values(name, dtype):
-    function = (EXACT | INEXACT)[name]
+@cache
+def on_all_pairs(dtype):
+    """Each primitive's native and eager results, by name. One loop computes all of them."""
+    functions = EXACT | INEXACT
 
-    def step(a, b):
-        return function(a, b), b - a
+    def step(state):
+        return [function(*state[:2]) for function in functions.values()]
 
     with jax.enable_x64(dtype == "float64"):
-        pairs = [jnp.asarray(x) for x in np.meshgrid(*[special(dtype)] * 2)]
-        actual, expected = natively(step, *pairs), step(*pairs)
+        a, b = (jnp.asarray(x) for x in np.meshgrid(*[special(dtype)] * 2))
+        fused, state = jax.jit(partial(fuse, step)), [a] + [b] * (len(functions) - 1)
+        on_arrays = re.findall(rf"stablehlo\.(\w+).*<{len(a)}x", fused.lower(state).as_text())
+        assert on_arrays == ["custom_call"]
+        results = zip(fused(state), step(state), strict=True)
+    return dict(zip(functions, results, strict=True))
+
+
+@each("name", [*EXACT, *INEXACT])
+@each("dtype", FLOATS)
+def test_each_primitive_on_all_pairs_of_special_values(name, dtype):
+    actual, expected = on_all_pairs(dtype)[name]
     if name in EXACT:
-        assert_identical(actual, expected)
+        assert_identical([actual], [expected])
     else:
-        np.testing.assert_allclose(
-            *np.float64([actual[0], expected[0]]), 2 * float(jnp.finfo(dtype).eps)
-        )
+        np.testing.assert_allclose(*np.float64([actual, expected]), 2 * float(jnp.finfo(dtype).eps))
 
 
 @each("dtype", ["float32", "float64"])

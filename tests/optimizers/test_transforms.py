@@ -81,23 +81,31 @@ def test_runs_with_jit_disabled(optimizer):
 
 
 @every
-def test_chain(optimizer):
-    tx = optax.chain(optax.clip(0.01), optimizer())
-    close(trained(tx), stepped(optimizer(), FEW.clip(-0.01, 0.01)))
+def test_inside_optaxs_wrappers_and_beside_a_none_parameter(optimizer):
+    """All at once, so that one program is compiled."""
+    params = {"ours": START, "masked": START, "other": START, "none": None}
+    masked = optax.masked(optimizer(), {name: name != "masked" for name in params})
+    labels = {name: name != "other" for name in params}
+    tx = optax.chain(
+        optax.clip(0.01), optax.partition({True: masked, False: optax.identity()}, labels)
+    )
+    twice = jax.tree.map(lambda _: FEW.repeat(2, axis=0), params)
+    with jax.numpy_dtype_promotion("standard"):  # `MultiSteps` itself mixes integers and floats.
+        actual, _ = train(optax.MultiSteps(tx, 2), params, twice)
+    clipped = FEW.clip(-0.01, 0.01)
+    passed = dict.fromkeys(["masked", "other"], START + clipped.sum(0))
+    close(actual, {"ours": stepped(optimizer(), clipped), "none": None, **passed})
 
 
-@every
-def test_schedule_sees_finished_steps_from_zero(optimizer):
+@every_variant
+def test_schedule_sees_finished_steps_from_zero_and_may_warm_up_from_zero(optimizer):
+    scheduled = jax.jit(lambda rates: train(optimizer(lambda count: rates[count]), START, FEW))
     rates = [0.01, 0.03, 0.02, 0.005]
     params, state = START, optimizer().init(START)
     for rate, grads in zip(rates, FEW, strict=True):
         params, state = step(optimizer(rate), params, state, grads)
-    close(trained(optimizer(lambda count: jnp.array(rates)[count])), params)
-
-
-@every_variant
-def test_warm_up_from_zero_is_finite(optimizer):
-    chex.assert_tree_all_finite(train(optimizer(optax.linear_schedule(0, 0.1, 2)), START, FEW))
+    close(scheduled(np.float32(rates))[0], params)
+    chex.assert_tree_all_finite(scheduled(np.float32([0, 0.05, 0.1, 0.1])))
 
 
 @each("multiply", [False, True])
@@ -114,22 +122,6 @@ def test_inject_hyperparams_without_static_args(optimizer):
     state.hyperparams["learning_rate"] = jnp.float32(0.01)
     params, _ = jax.jit(step, static_argnums=0)(tx, params, state, FEW[0])
     close(params, stepped(optimizer(), FEW[:1]))
-
-
-@every
-def test_masked_and_partition(optimizer):
-    params, gradients = {"a": START, "b": START}, {"a": FEW, "b": FEW}
-    masked = optax.masked(optimizer(), {"a": True, "b": False})
-    split = optax.partition({"x": optimizer(), "y": optax.identity()}, {"a": "x", "b": "y"})
-    for tx in masked, split:
-        close(train(tx, params, gradients)[0], {"a": stepped(optimizer()), "b": START + FEW.sum(0)})
-
-
-@every
-def test_multi_steps(optimizer):
-    with jax.numpy_dtype_promotion("standard"):  # `MultiSteps` itself mixes integers and floats.
-        actual = trained(optax.MultiSteps(optimizer(), 2), FEW.repeat(2, axis=0))
-    close(actual, stepped(optimizer()))
 
 
 @every
@@ -174,12 +166,6 @@ def test_none_gradient_leaves_its_slots_alone(optimizer):
     close(START + updates["b"], stepped(optimizer(), FEW[:1]))
     for new, old in zip(state[1:], tx.init(params)[1:], strict=True):
         chex.assert_trees_all_equal(new and new["a"], old and old["a"])
-
-
-@every
-def test_none_parameter_is_passed_over(optimizer):
-    params, _ = train(optimizer(), {"a": None, "b": START}, {"a": None, "b": FEW})
-    close(params, {"a": None, "b": stepped(optimizer())})
 
 
 @every
