@@ -134,8 +134,10 @@ class Run:
             self.optimizer._global_step.assign_add(1)
 
     def train(self, first, steps, apply=None):
-        if not apply and steps >= 50 and isinstance(self.optimizer, (k2.Optimizer, k3.Optimizer)):
-            apply = tf.function(self.apply, autograph=False)  # As `fit` does. Eager steps are slow.
+        slow = isinstance(self.optimizer, (k2.Optimizer, k3.Optimizer)) and steps >= 50
+        # Keras 2's Nadam counts in Python, and so takes other steps in a graph.
+        if slow and not apply and not isinstance(self.optimizer, k2.Nadam):
+            apply = tf.function(self.apply, autograph=False)
         for step in range(first, first + steps):
             (apply or self.apply)(jax.tree.map(tf.constant, gradient(self.weights(), step)))
         return self
