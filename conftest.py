@@ -40,17 +40,6 @@ def pytest_sessionfinish():
     gc.freeze()  # Or pytest and Python would walk them several times more on their way out.
 
 
-@pytest.fixture
-def optimized():
-    """For the few tests that spend longer running than compiling."""
-    import jax
-
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.fixture(autouse=True, scope="session")
 def _doctest_names(doctest_namespace):
     import jaxapply

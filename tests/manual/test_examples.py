@@ -4,6 +4,7 @@ import re
 import runpy
 import subprocess
 import sys
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,12 +24,23 @@ def figures(label, output):
 
 
 @pytest.fixture
-def run(monkeypatch, optimized):
+def run(monkeypatch):
     """Runs a script in this process, which keeps its variables within reach."""
     monkeypatch.syspath_prepend(EXAMPLES)
     return lambda name: SimpleNamespace(
         **runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     )
+
+
+@contextmanager
+def optimized():
+    """For dense steps on a whole table, which take longer to run than to compile."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
 
 
 def check_embedding_model(example, start, end, table, loss):
@@ -40,8 +52,9 @@ def check_embedding_model(example, start, end, table, loss):
         return optax.apply_updates(params, updates), opt_state
 
     dense, opt_state = jax.tree.map(jnp.copy, start), example.tx.init(start)
-    for batch in example.batches(example.train_ids, example.train_labels):
-        dense, opt_state = dense_step(dense, opt_state, *batch)
+    with optimized():
+        for batch in example.batches(example.train_ids, example.train_labels):
+            dense, opt_state = dense_step(dense, opt_state, *batch)
 
     assert example.accuracy > 0.93
     chex.assert_trees_all_close(end, dense, atol=1e-4)
@@ -122,8 +135,9 @@ def test_flax_nnx_optimizer(run):
     def dense_step(model, optimizer, *batch):
         optimizer.update(model, nnx.grad(example.loss)(model, *batch))
 
-    for batch in example.batches(example.train_ids, example.train_labels):
-        dense_step(model, optimizer, *batch)
+    with optimized():
+        for batch in example.batches(example.train_ids, example.train_labels):
+            dense_step(model, optimizer, *batch)
 
     assert example.accuracy > 0.93
     assert example.optimizer.step[...] == optimizer.step[...]

@@ -27,9 +27,9 @@ def trained(tx, gradients=FEW):
     return train(tx, START, gradients)[0]
 
 
-def stepped(tx, gradients=FEW):
+def stepped(tx, gradients=FEW, params=START):
     """`trained` by eager steps, which share one compilation among all the tests."""
-    params, state = START, tx.init(START)
+    state = tx.init(params)
     for grads in gradients:
         params, state = step(tx, params, state, grads)
     return params
@@ -153,7 +153,7 @@ def test_derivatives_match_finite_differences(optimizer):
 @every_variant
 def test_derivatives_are_finite_at_zero_gradient(optimizer):
     def final(rate, params, gradients):
-        return train(optimizer(rate), params, gradients)[0].sum()
+        return stepped(optimizer(rate), gradients, params).sum()
 
     chex.assert_tree_all_finite(jax.jit(jax.grad(final, (0, 1, 2)))(0.1, START, 0 * FEW))
 
