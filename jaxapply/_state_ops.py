@@ -111,7 +111,10 @@ def _in_sequence_on_cpu(at_once: Callable[..., Any], step: Callable[..., Any], *
 
 
 def _integer_quotients(step: Any, rows: list[Array], divisors: Array, leader: Array) -> list[Array]:
-    """Truncating divisions, as one division by their product. A product that overflows is 0."""
+    """Truncating divisions, as one division by their product.
+
+    A product that overflows is marked as 0, and its quotient is 0.
+    """
     (x,), unsigned = rows, np.dtype(f"u{divisors.dtype.itemsize}")
 
     def times(a: Array, b: Array) -> Array:

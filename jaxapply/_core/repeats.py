@@ -17,7 +17,8 @@ _GOLDEN, _MIXER = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
 def distinct(ids: Array, room: int) -> tuple[Array, Array]:
     """The distinct ids in order of appearance, padded with -1 to `room`, and each id's place there.
 
-    An id of -1 has the place -1. Both paths give the same order, since a derivative may mix them.
+    An id of -1 has the place -1. There must be room for all the ids, or for one more than are
+    distinct. Both paths give the same order, since a derivative may mix them.
     """
     if not len(ids):
         return jnp.full(room, -1, jnp.int32), ids

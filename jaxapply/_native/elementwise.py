@@ -89,7 +89,7 @@ def _exp(x: Value, minus_one: bool = False) -> Value:
     result, whole = series.intrinsic("fmuladd", r, 1.0), k.cast("fptosi", integer)
     for half in (first := whole.apply("ashr", 1)), whole - first:  # `2**k` alone might overflow.
         result = result.apply(
-            "fmul", (half + (info.maxexp - 1) << info.nmant).cast("bitcast", x.element)
+            "fmul", ((half + (info.maxexp - 1)) << info.nmant).cast("bitcast", x.element)
         )
     if minus_one:
         return k.apply("fcmp oeq", 0.0).where(series.apply("fmul", x), result.apply("fsub", 1.0))

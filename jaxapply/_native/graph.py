@@ -1,7 +1,7 @@
 """A jaxpr as one flat list of equations, and which of them a loop can compute."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -18,7 +18,10 @@ _BODIES = {
     **dict.fromkeys(("jit", "native"), "jaxpr"),
     **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
 }
-_INEXACT = "add", "sub", "div", "rsqrt", "reduce_sum", "exp", "expm1"
+# The primitives that pick out some of an array's values, which may then be compared with the rest.
+_PICKS = {"reduce_max", "reduce_min", "argmax", "argmin", "cummax", "cummin", "sort", "top_k"}
+_PICKS |= {"slice", "dynamic_slice", "gather", "transpose", "rev"}
+_WIDEST = 4096  # A loop's running sums would lose accuracy on a longer row.
 
 
 def shape(var: Any) -> tuple[int, ...]:
@@ -84,10 +87,10 @@ def _row_operation(equation: Equation) -> str | None:
     if name not in ("reduce_sum", "slice", "squeeze"):
         return None
     (x,), (result,) = equation.invars, equation.outvars
-    keeps_rows = shape(x)[:1] == shape(result)[:1] != () and 0 not in equation.params.get(
-        "axes", ()
-    )
-    if not (keeps_rows and width(result) == 1 <= width(x) and dtype(x) in ("float32", "float64")):
+    keeps_rows = shape(result) and shape(x)[0] == shape(result)[0]
+    if not keeps_rows or 0 in equation.params.get("axes", ()) or width(result) != 1:
+        return None
+    if dtype(x) not in ("float32", "float64") or not 0 < width(x) <= _WIDEST:
         return None
     if name == "slice":
         return "column" if len(shape(x)) == 2 else None
@@ -109,26 +112,29 @@ class Graph:
         # A loop at ids can also do these, on the way to its rows.
         possible = {x: name for x in self.maker if (name := _row_operation(self.maker[x]))}
         rows = [self.content(x) for x in self.maker if self.ids(x, "put", "mask")]
-        feeding = self._computing(rows, self.operations | possible)
+        known = self.operations | possible
+        feeding = reachable(rows, lambda x: self.operands(x) if x in known else ())
         self.row_operations = {x: possible[x] for x in feeding if x in possible}
-        for comparison in self._doubtful_comparisons():
-            del self.operations[comparison]
+        for var in self._rounded_by_xla():
+            self.operations.pop(var, None)
+            self.row_operations.pop(var, None)
 
-    def _computing(self, results: Iterable[Var], computed: Container[Var]) -> list[Var]:
-        return reachable(results, lambda x: self.operands(x) if x in computed else ())
+    def _rounded_by_xla(self) -> set[Var]:
+        """The values that no loop may compute, since XLA picks from them or from their relatives.
 
-    def _doubtful_comparisons(self) -> Iterator[Var]:
-        """Those of a value that XLA computes too and may round otherwise: `x >= x.max()`."""
+        A loop may round `x` otherwise than XLA does, and then no `x` might equal `x.max()`.
+        """
         known = self.operations | self.row_operations
-        left = [x for x in self.maker if x not in known and not _kind(self.maker[x])]
-        in_xla = set(self._computing((x for var in left for x in self.operands(var)), known))
-        doubtful: set[Var] = set()
-        for var in filter(known.get, self.maker):
-            inherits = not doubtful.isdisjoint(self.operands(var))
-            if inherits and known[var] in elementwise.COMPARISONS:
-                yield var
-            elif inherits or (var in in_xla and known[var] in _INEXACT):
-                doubtful.add(var)
+        found: set[Var] = set()
+        for pick in self.equations:
+            if pick.primitive.name in _PICKS and pick.outvars[0] not in known:
+                behind = reachable(pick.invars, lambda x: self.operands(x) if shape(x) else ())
+                if any(x in known and "float" in dtype(x) for x in behind):
+                    found.update(filter(shape, behind))
+        for var in self.maker:
+            if var in known and not found.isdisjoint(self.operands(var)):
+                found.add(var)
+        return found
 
     def _inline(self, closed: Any, inputs: Sequence[Var]) -> list[Var]:
         jaxpr = closed.jaxpr

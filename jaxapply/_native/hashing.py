@@ -23,8 +23,8 @@ def below(code: Value, limit: Value) -> Value:
 def distinct() -> str:
     """From ids, the distinct ones in order of appearance and then -1, and each id's place there.
 
-    A negative id has the place -1, as has any that comes once there is no more room. The third
-    result is scratch, and taller than the first: a hash table of places, with -1 in empty slots.
+    A negative id has the place -1, and so has every id that comes after the first result is full.
+    The third is scratch, and taller than the first: a hash table of places, with -1 in empty slots.
     """
     f = Loop()
     ids, (origins, places, table) = data(f.operand(0)), (data(f.result(i)) for i in range(3))

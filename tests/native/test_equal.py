@@ -192,7 +192,7 @@ def test_a_reduction_between_two_loops():
     def step(state, grad):
         def both(state):
             m, v = state[0] + grad, state[1] + grad * grad
-            scale = jnp.max(m * v)
+            scale = jnp.mean(m * v)
             return m, v, state[2] - m * scale, state[3] + m / scale
 
         return fuse(both, state)
@@ -243,17 +243,24 @@ def test_one_loop_steps_tables_of_several_widths_that_read_one_another(row):
     assert_identical(jax.jit(step)(tables, ids), new_rows(*tables))
 
 
-def test_a_row_sum_is_compared_with_its_maximum_in_one_rounding():
-    def step(table, ids):
-        def update(table):
-            sums = take_or_zero(table, ids).sum(1, keepdims=True)
-            return put_distinct(table, ids, jnp.ones((1, 99)) * (sums == sums.max()))
+@each("on_rows", [False, True])
+@each(
+    "score",
+    [jnp.exp, lambda x: x**3.0, lambda x: x * 0.1 * 0.3, lambda x: x.sum(1, keepdims=True)],
+    ids=["exp", "pow", "products", "sum"],
+)
+def test_a_value_equals_its_own_maximum_even_if_it_is_written_twice(score, on_rows):
+    def below(x):
+        return (jnp.broadcast_to(score(x).max(0, keepdims=True), x.shape) > score(x)) * 1.0
 
-        return fuse(update, table)
+    @jax.jit
+    def step(x, ids):
+        if on_rows:
+            return fuse(lambda x: put_distinct(x, ids, below(take_or_zero(x, ids))), x)
+        return fuse(lambda both: (below(both[0]), both[0] + both[1]), (x, x))[0]
 
-    for table in np.float32(np.random.RandomState(0).rand(8, 20, 99)):
-        marked = jax.jit(step)(table, np.arange(20, dtype=np.int32))
-        np.testing.assert_array_equal(marked[:, 0], np.arange(20) == table.sum(1).argmax())
+    for x in np.float32(np.random.RandomState(0).rand(8, 20, 99)):
+        np.testing.assert_array_equal(np.min(step(x, np.arange(20, dtype=np.int32)), 0), 0)
 
 
 @quick

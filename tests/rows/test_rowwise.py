@@ -99,3 +99,12 @@ def test_no_scratch_grows_with_the_table():
     tx, ids = ja.rowwise_adagrad(0.1), np.arange(0, HEIGHT, HEIGHT // 64)
     both = table(), jax.eval_shape(tx.init, table())
     assert scratch(lambda both, ids: step(tx, *both, ids), both, ids) < LITTLE
+
+
+def test_the_mean_of_a_very_wide_row_is_accurate():
+    @jax.jit
+    def step(table):
+        tx, rows = ja.rowwise_adagrad(0.1), ja.select_rows(table, [0])
+        return ja.update_rows(tx, rows.params, tx.init(table), table, rows)[1].accum
+
+    np.testing.assert_allclose(step(np.full((1, 10**5), 0.1, np.float32)), 0.01, rtol=1e-5)
