@@ -121,11 +121,14 @@ def _compiler() -> Callable[[str], Any]:
         llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=2, jit=True
     )
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    options = llvm.create_pipeline_tuning_options(1)
+    # The loops are written in vectors already, so these would only lengthen the compilation.
+    options.loop_vectorization = options.loop_interleaving = options.loop_unrolling = False
 
     def add(text: str) -> Any:
         code = llvm.parse_assembly(text)
         code.verify()
-        passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1))
+        passes = llvm.create_pass_builder(machine, options)
         passes.getModulePassManager().run(code, passes)
         engine.add_module(code)
         engine.finalize_object()
