@@ -33,6 +33,7 @@ VALUE_AND_GRAD = jax.jit(jax.value_and_grad(loss))
 
 
 @each("name", sorted(survey.FACTORIES))
+@pytest.mark.slow
 def test_equals_the_two_calls_for_all_of_optax(name):
     tx, params = survey.build(name), survey.PARAMS
 

@@ -89,6 +89,7 @@ def check_shard_map(function, state, batches, axis):
 
 @each("axis", [0, None])
 @each("case", CASES, ids=str)
+@pytest.mark.slow
 def test_op_under_shard_map(case, axis):
     check_shard_map(case.step, case.state(), case.operands, axis)
 
@@ -105,6 +106,7 @@ def test_rows_under_shard_map():
     check_shard_map(sharded.step, state, lambda device: sharded.BATCHES[device % 3], 0)
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

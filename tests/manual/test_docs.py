@@ -17,6 +17,7 @@ PAGES = {
 
 
 @pytest.mark.parametrize("name", sorted(x for x in PAGES if "```python" in PAGES[x]))
+@pytest.mark.slow
 def test_code_runs(name):
     if "import tensorflow" in PAGES[name]:
         pytest.importorskip("tensorflow")

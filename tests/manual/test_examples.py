@@ -78,6 +78,7 @@ def test_quickstart(run, capsys):
     assert ftrl > 40
 
 
+@pytest.mark.slow
 def test_sharded(tmp_path):
     """In a new process, since it chooses the number of devices."""
     command = [sys.executable, "-W", "error", EXAMPLES / "sharded.py"]
@@ -91,6 +92,7 @@ def test_sharded(tmp_path):
     assert difference < 1e-5
 
 
+@pytest.mark.slow
 def test_hashed_ftrl(run):
     example = run("hashed_ftrl")
 
@@ -104,6 +106,7 @@ def test_hashed_ftrl(run):
     assert (np.asarray(example.opt_state.accum["table"])[unused] == jnp.float32(0.1)).all()
 
 
+@pytest.mark.slow
 def test_flax_linen(run):
     example = run("flax_linen")
 
@@ -113,6 +116,7 @@ def test_flax_linen(run):
     check_embedding_model(example, example.init(), example.params, table, example.loss)
 
 
+@pytest.mark.slow
 def test_flax_nnx(run):
     # NNX imports JAX's private names, so a new JAX can break it until Flax's next release.
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
@@ -125,6 +129,7 @@ def test_flax_nnx(run):
     check_embedding_model(example, start, end, table, example.loss)
 
 
+@pytest.mark.slow
 def test_flax_nnx_optimizer(run):
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     example = run("flax_nnx_optimizer")
@@ -144,6 +149,7 @@ def test_flax_nnx_optimizer(run):
     chex.assert_trees_all_close(nnx.state(example.model), nnx.state(model), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_equinox_embedding(run):
     example = run("equinox_embedding")
     eqx = example.eqx

@@ -130,6 +130,7 @@ def test_ftrl_is_zero_where_nothing_has_accumulated():
 @each(
     "case", [x for x in cases.plain(cases.SPARSE) if "Ftrl" in x.name or "delta" in x.name], ids=str
 )
+@pytest.mark.slow
 def test_sparse_derivatives_match_finite_differences(case):
     @jax.jit
     @jax.value_and_grad

@@ -131,6 +131,7 @@ def test_vmap_over_learning_rates(optimizer):
 
 
 @every_variant
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(optimizer):
     @jax.jit
     @jax.value_and_grad

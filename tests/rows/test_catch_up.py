@@ -114,6 +114,7 @@ def test_follows_optax_adamw_with_dense_leaves(dtype, tolerance):
         chex.assert_trees_all_equal_dtypes(actual, params)
 
 
+@pytest.mark.slow
 def test_rows_idle_for_a_million_steps_or_never_seen():
     """Row 0 is used in the first step alone. Dense float32 would itself drift by rounding."""
     rate, weight_decay, steps = 1e-3, 1e-3, 1_000_000

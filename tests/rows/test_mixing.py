@@ -89,6 +89,7 @@ TESTED_BELOW = REFUSED | LINE_SEARCHES | PER_EXAMPLE | {"lookahead", "sam"}
 
 
 @each("name", sorted(FACTORIES.keys() - TESTED_BELOW))
+@pytest.mark.slow
 def test_all_of_optax_agrees_with_a_dense_step_or_warns_once(name):
     if name in NEED_THE_LOSS:
         differs, said = run(build(name), ["obj_fn"], BATCHES[:1])
