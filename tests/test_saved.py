@@ -57,9 +57,10 @@ def test_format_of_catch_up():
         stamps={"w": clocks},
         clocks=clocks,
         decays={"pushes": {"accum": jnp.float32(0.5)}, "divides": {}, "fades": {}},
+        bend=jnp.zeros(2),
     )
     _, state = tx.update(params, tx.init(params), params)
-    assert saved._fields == ("inner", "stamps", "clocks", "decays")
+    assert saved._fields == ("inner", "stamps", "clocks", "decays", "bend")
     chex.assert_trees_all_equal_shapes_and_dtypes(state, saved)
     chex.assert_trees_all_close(state, saved, atol=1e-6)
     assert b"cjaxapply\nCatchUpState\n" in pickle.dumps(saved, 0)

@@ -228,7 +228,7 @@ def adam(
     learning_rate: ScalarOrSchedule = 0.001,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
-    eps: Scalar = 1e-8,
+    eps: ScalarOrSchedule = 1e-8,
     *,
     nesterov: bool = False,
     amsgrad: bool = False,

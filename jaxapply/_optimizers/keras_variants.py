@@ -32,5 +32,4 @@ def keras2_adam(
     def corrected(count: Array) -> Array:
         return eps * jnp.sqrt(1 - b2 ** (count.astype(float) + 1))
 
-    epsilon: Any = corrected if adaptive_eps else eps
-    return adam(b2=b2, eps=epsilon, **arguments)
+    return adam(b2=b2, eps=corrected if adaptive_eps else eps, **arguments)

@@ -1,6 +1,7 @@
 """Makes row steps follow the dense run of an optimizer."""
 
 import math
+import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from .._core.numerics import divide, scalar_dtype, wide
 from .._core.rule import Idle
 from .._core.transform import Transform, hyper, per_row
 from .._core.types import ScalarOrSchedule, Tree
-from .idle import CLOCK_SIZE, CatchUpState, split, stamp, tick, with_slots
+from .idle import CLOCK_SIZE, CatchUpState, fit_bend, split, stamp, tick, with_slots
 from .state import like
 
 _OP = "catch_up"
@@ -58,7 +59,8 @@ def catch_up(
         wanted = (
             "be jaxapply's adam, momentum, keras_momentum, rmsprop, add_sign, power_sign, adagrad, "
             "rowwise_adagrad or gradient_descent itself (put `optax.chain` or `optax.partition` "
-            "around `catch_up`, and use a schedule in place of `optax.inject_hyperparams`)"
+            "around `catch_up`, use a schedule in place of `optax.inject_hyperparams`, and "
+            "convert a Keras optimizer with `catch_up=True`)"
         )
         made_by = getattr(getattr(tx, "update", None), "__qualname__", type(tx).__name__)
         raise TypeError(checks.must(_OP, "tx", wanted, getattr(tx, "op", made_by.split(".")[0])))
@@ -78,12 +80,7 @@ class _Plan:
                 raise _injected(name)
         jax.eval_shape(self._read_decays, jnp.int32(0))
 
-        with jax.ensure_compile_time_eval():
-            counts = np.geomspace(1, 2**31 - 1, 4096).astype(np.int32) - 1
-            share = checks.concrete(jax.jit(jax.vmap(partial(self._share, jnp.float32)))(counts))
-        if share is None:
-            raise _injected("lr")
-        peak = float(np.max(share, initial=0, where=np.isfinite(share)))
+        peak = _peak("lr", partial(self._share, jnp.float32))
         if peak >= 1:
             wanted = "be below 1 at every step (hold a schedule constant once the run is over)"
             raise ValueError(checks.must(_OP, "learning_rate * weight_decay", wanted, peak))
@@ -98,6 +95,15 @@ class _Plan:
             )
             raise ValueError(checks.must(_OP, "tx", wanted, f"{self.slowest:.6g}"))
 
+        epsilon = _peak("eps", lambda count: self._idle(jnp.float32, count).epsilon)
+        self.bend, error = fit_bend(self.pushes, self.root, epsilon, self._length(jnp.float32))
+        if error > 1e-3:
+            warnings.warn(
+                f"{_OP}: with this `b1` and `b2`, a row's missed steps can differ from dense ones "
+                f"by {error:.1%} where `sqrt(v)` is near `eps`. Raise `b2`, or lower `b1` or `eps`",
+                stacklevel=3,
+            )
+
     def _read_decays(self, count: Array) -> None:
         idle = self._idle(jnp.float32, count)
         self.decays = {x: dict(getattr(idle, x)) for x in ("pushes", "divides", "fades")}
@@ -106,24 +112,22 @@ class _Plan:
                 found = decay if type(decay) is float else "a schedule"
                 wanted = f"decay its slot `{slot}` by a constant in [0, 1]"
                 raise ValueError(checks.must(_OP, "tx", wanted, found))
-        if type(idle.epsilon) is not float:
-            raise ValueError(checks.must(_OP, "tx", "have a constant `eps`", "a schedule"))
-        self.epsilon = idle.epsilon
 
-    def _values(self, dtype: Any, count: Array) -> dict[str, Any]:
-        return {
-            name: jnp.asarray(x(count)).astype(dtype) if callable(x) else x
-            for name, x in self.hypers.items()
-        }
+    def _length(self, dtype: Any) -> int:
+        """The idle steps after which a row has come to rest."""
+        return math.ceil(math.log(jnp.finfo(dtype).eps, self.slowest)) if self.pushes else 0
+
+    def _value(self, name: str, dtype: Any, count: Array) -> Any:
+        x = self.hypers[name]
+        return jnp.asarray(x(count)).astype(dtype) if callable(x) else x
 
     def _share(self, dtype: Any, count: Array) -> Array:
         """The share of each weight that decays in the step after `count` finished ones."""
-        values = self._values(dtype, count)
-        return jnp.asarray(values["lr"] * values["weight_decay"], dtype)
+        rate, decay = (self._value(x, dtype, count) for x in ("lr", "weight_decay"))
+        return jnp.asarray(rate * decay, dtype)
 
     def _idle(self, dtype: Any, count: Array) -> Idle:
-        values = self._values(dtype, count)
-        del values["weight_decay"]
+        values = {name: self._value(name, dtype, count) for name in self.tx.hypers}
         assert self.tx.idle
         return self.tx.idle(count.astype(dtype) + 1, **values)
 
@@ -131,10 +135,10 @@ class _Plan:
         """The tail after `count` steps, and its epsilon."""
         if not self.pushes:
             return 0.0, 0.0
-        length = math.ceil(math.log(jnp.finfo(dtype).eps) / math.log(self.slowest))
-        later = jnp.arange(length, dtype=jnp.int32)
+        later = jnp.arange(self._length(dtype), dtype=jnp.int32)
         counts = count + jnp.minimum(later, np.int32(2**31 - 1) - count)
-        rates = jax.vmap(lambda x: jnp.asarray(self._idle(dtype, x).rate, dtype))(counts)
+        idle = jax.vmap(partial(self._idle, dtype))(counts)
+        rates, epsilons = idle.rate.astype(dtype), idle.epsilon.astype(dtype)
 
         def powers(x: float) -> Array:
             return jnp.exp((later + 1).astype(dtype) * math.log(x))
@@ -146,9 +150,10 @@ class _Plan:
             shares = jax.vmap(partial(self._share, dtype))(counts)
             terms *= jnp.exp(-jnp.cumsum(jnp.log1p(-shares)))
         terms = jnp.where(jnp.isfinite(terms), terms, 0)  # A schedule may end with the run.
-        # The root decays and epsilon does not. This one is exact if either outweighs the other.
+        # This epsilon gives the exact distance when it outweighs the root.
         sizes = jnp.abs(terms)
-        return terms.sum(), self.epsilon * divide(sizes.sum(), (sizes * powers(self.root)).sum())
+        damped = jnp.where(sizes > 0, sizes * powers(self.root) / epsilons, 0)
+        return terms.sum(), divide(sizes.sum(), damped.sum())
 
     def init(self, params: Tree, inner: Any = None) -> CatchUpState:
         """A fresh state, or one that goes on from `inner`, the state of a dense run."""
@@ -161,7 +166,7 @@ class _Plan:
             clocks = tick(clocks, 0.0, *self._ahead(dtype, jnp.asarray(inner.count)), steps=0)
             stamps = jax.tree.map(lambda x: stamp(x, clocks[0]), stamps)
         decays = jax.tree.map(lambda x: jnp.asarray(x, dtype), self.decays)
-        return CatchUpState(state, stamps, clocks, decays)
+        return CatchUpState(state, stamps, clocks, decays, jnp.asarray(self.bend, dtype))
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **unused: Any
@@ -213,7 +218,18 @@ class _Plan:
             like(state.stamps, stamps),
             clocks,
             jax.tree.map(jnp.full_like, state.decays, self.decays),
+            jnp.full_like(state.bend, self.bend),
         )
+
+
+def _peak(name: str, schedule: optax.Schedule) -> float:
+    """The largest finite value that a sample of all the steps finds."""
+    with jax.ensure_compile_time_eval():
+        counts = np.geomspace(1, 2**31 - 1, 4096).astype(np.int32) - 1
+        values = checks.concrete(jax.jit(jax.vmap(schedule))(counts))
+    if values is None:
+        raise _injected(name)
+    return float(np.max(values, initial=0, where=np.isfinite(values)))
 
 
 def _injected(name: str) -> TypeError:

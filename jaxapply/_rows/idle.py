@@ -7,6 +7,9 @@ it had left then, less what it has left now.
 
 A clock is six numbers: the steps taken, the sum of `log(1 - lr * weight_decay)`, what rounding has
 dropped from each of those two sums, the tail, and the epsilon that goes with the tail.
+
+Adam's root decays and its epsilon does not, so its steps are geometric only while one of the two
+outweighs the other. The `bend` is a fitted correction for the range between.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +23,7 @@ from jax import Array
 from jax.tree_util import keystr
 
 from .._core import checks
-from .._core.numerics import along_rows, divide, round_square, sqrt, wide
+from .._core.numerics import along_rows, round_square, sqrt, wide
 from .._core.types import Tree
 from .._native import fuse
 from .state import like
@@ -38,12 +41,14 @@ class CatchUpState(NamedTuple):
             in `clocks`, made when the row was last updated.
         clocks: For each leaf, six numbers that sum up the run so far.
         decays: What an idle step multiplies each slot by, grouped by the slot's part in the step.
+        bend: Two coefficients that correct an idle step for Adam's epsilon.
     """
 
     inner: Any
     stamps: Tree
     clocks: Array
     decays: dict[str, dict[str, Array]]
+    bend: Array
 
 
 def tick(clocks: Array, log_kept: Any, tail: Any, epsilon: Any, steps: int = 1) -> Array:
@@ -55,6 +60,26 @@ def tick(clocks: Array, log_kept: Any, tail: Any, epsilon: Any, steps: int = 1) 
     return jnp.concatenate([total, gain - (total - sums), ahead], axis=1)
 
 
+def _shortening(bend: Any, weight: Any) -> Any:
+    """The share by which a tail is too long, if epsilon has this `weight` in the denominator."""
+    return weight * (1 - weight) * (bend[0] + bend[1] * weight)
+
+
+def fit_bend(pushes: float, root: float, epsilon: float, length: int) -> tuple[np.ndarray, float]:
+    """The bend for `length` steps that decay by these factors, and the largest error left."""
+    if not pushes or root == 1:
+        return np.zeros(2), 0.0
+    steps, sizes = np.arange(1, length + 1)[:, None], np.geomspace(1e-3, 1e5, 33)  # In epsilons.
+    exact = (pushes**steps / (sizes * root**steps + 1)).sum(0)
+    tail = ((pushes / root) ** steps).sum()
+    effective = tail / (pushes**steps).sum()
+    excess = 1 - exact * (sizes + effective) / tail
+    basis = _shortening(np.eye(2), (effective / (sizes + effective))[:, None])
+    bend = np.linalg.lstsq(basis, excess)[0]
+    likely = sizes * epsilon > 1e-10  # Real gradients are seldom smaller.
+    return bend, np.max(abs(basis @ bend - excess), initial=0, where=likely)
+
+
 class Lag(NamedTuple):
     """How far behind the rows of one leaf are, with the slots that decay meanwhile."""
 
@@ -62,6 +87,7 @@ class Lag(NamedTuple):
     stamps: Array
     clock: Array
     decays: Mapping[str, Mapping[str, Array]]
+    bend: Array
 
     def select(self, take: Callable[[Array], Array]) -> "Lag":
         """The lag of the rows that `take` picks."""
@@ -83,7 +109,10 @@ class Lag(NamedTuple):
             (pushes,) = self.decays["pushes"]
             distance = spread(tail) * slots[pushes].astype(var.dtype)
             for name in self.decays["divides"]:
-                distance = divide(distance, sqrt(slots[name].astype(var.dtype)) + spread(epsilon))
+                size = sqrt(slots[name].astype(var.dtype)) + spread(epsilon)
+                inverse = 1 / jnp.where(size == 0, 1, size)
+                excess = _shortening(self.bend.astype(var.dtype), spread(epsilon) * inverse)
+                distance *= inverse * (1 - excess)
             return distance
 
         log_kept = self._since(1)
@@ -123,7 +152,7 @@ def split(state: CatchUpState) -> list[Lag]:
     names = _names(state)
     slots = {name: jax.tree.leaves(getattr(state.inner, name)) for name in names}
     return [
-        Lag({name: slots[name][i] for name in names}, stamps, state.clocks[i], state.decays)
+        Lag({x: slots[x][i] for x in names}, stamps, state.clocks[i], state.decays, state.bend)
         for i, stamps in enumerate(jax.tree.leaves(state.stamps))
     ]
 

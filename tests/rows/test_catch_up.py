@@ -10,7 +10,7 @@ import optax
 import optimizers
 import orbax.checkpoint as ocp
 import pytest
-from compiled import HEIGHT, LITTLE, scratch, table
+from compiled import HEIGHT, LITTLE, as_for_users, scratch, table
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -76,7 +76,7 @@ CASES = {
     "b1=0": (partial(ja.adam, b1=0), COSINE, 0.1),
     "b2=0.95": (partial(ja.adam, b2=0.95), COSINE, 0.1),
     "eps near the root": (partial(ja.adam, eps=3e-3), STEPPED, 0.0),
-    "eps far above the root": (partial(ja.adam, b2=0.9, eps=10), 0.1, 0.0),
+    "eps near the root, b2=0.95": (partial(ja.adam, b2=0.95, eps=3e-3), STEPPED, 0.0),
     "momentum": (ja.momentum, STEPPED, 0.1),
     "nesterov": (partial(ja.momentum, nesterov=True), 0.02, 0.1),
     "keras_momentum": (partial(ja.keras_momentum, nesterov=True), STEPPED, 0.1),
@@ -112,6 +112,40 @@ def test_follows_optax_adamw_with_dense_leaves(dtype, tolerance):
         assert error(actual, expected) < tolerance
         chex.assert_trees_all_close(actual, expected, atol=10 * tolerance, rtol=0)
         chex.assert_trees_all_equal_dtypes(actual, params)
+
+
+def test_follows_optax_adamw_with_schedules_for_weight_decay_and_optaxs_eps():
+    start, decay = {"table": TABLE}, optax.linear_schedule(0.5, 0, 2000)
+    expected, _ = run(dense_step, optax.adamw(COSINE, eps=3e-3, weight_decay=decay), start)
+    inner = ja.adam(COSINE, eps=lambda count: 3e-3 * jnp.sqrt(1 - 0.999 ** (count + 1)))
+    actual, _ = ja.settle(*run(row_step, ja.catch_up(inner, decay), start))
+    assert error(actual, expected) < 1e-4
+
+
+@each("rate, eps, bound", [(1e-3, 3e-3, 0.018), (0.1, 10, 1e-3)], ids=["eps near", "eps far above"])
+def test_a_warning_bounds_the_error_when_the_root_decays_fast(rate, eps, bound):
+    inner, start = ja.adam(rate, b2=0.9, eps=eps), {"table": TABLE}
+    with pytest.warns(UserWarning, match=r"catch_up: .*by 1\.8% .*Raise `b2`") as warned:
+        tx = ja.catch_up(inner)
+    assert warned[0].filename == __file__
+    actual, _ = ja.settle(*run(row_step, tx, start))
+    assert error(actual, run(dense_step, inner, start)[0]) < bound
+    ja.catch_up(ja.adam(b2=0.9, eps=1e-16))  # This `eps` is too small to matter, so it is quiet.
+
+
+@each("dtype", ["float32", "bfloat16"])
+@each("make", [ja.adam, ja.rowwise_adagrad, ja.momentum])
+def test_row_steps_under_strict_promotion(make, dtype):
+    tx, params = ja.catch_up(make(0.01), 0.1), jnp.asarray(TABLE, dtype)
+
+    def step(params, state):
+        rows = ja.select_rows(params, IDS[0], state, dtype=jnp.float32)
+        key = jax.random.key(0)
+        return ja.settle(*ja.update_rows(tx, rows.params, state, params, rows, rounding_key=key))
+
+    with jax.numpy_dtype_promotion("strict"):
+        result = jax.jit(step)(params, state := tx.init(params))
+    chex.assert_trees_all_equal_shapes_and_dtypes(result, (params, state))
 
 
 @pytest.mark.slow
@@ -217,7 +251,7 @@ def test_split_by_rows(kind, make):
     params = jax.device_put(start, NamedSharding(mesh, P("rows")))
     with jax.set_mesh(mesh):
         state = tx.init(params)
-        compiled = train.lower(params, state).compile()
+        compiled = as_for_users(train, params, state)
         actual = compiled(params, state)
     assert "[600" not in compiled.as_text().partition("\n")[2]
     for x in jax.tree.leaves((state, actual)):
@@ -266,7 +300,10 @@ def test_state_of_other_parameters_is_refused():
             "`learning_rate` must be a Python number or a schedule",
         ),
         (lambda: ja.catch_up(ja.adam(b1=COSINE)), "slot `m` by a constant.*got a schedule"),
-        (lambda: ja.catch_up(ja.adam(eps=COSINE)), "constant `eps`"),
+        (
+            lambda: jax.jit(lambda x: ja.catch_up(ja.adam(eps=lambda count: x)).init(TABLE))(0.1),
+            "`eps` must be a Python number or a schedule",
+        ),
         (lambda: ja.catch_up(ja.adam(b1=0.99, b2=0.9)), "come to rest.*got 1.04"),
         (lambda: ja.catch_up(ja.momentum(STEPPED, 0.99), 10), "come to rest.*got 1.02"),
         (lambda: ja.catch_up(ja.adagrad(1.0), 1.0), "must be below 1"),
