@@ -53,7 +53,9 @@ _SCALERS = "LossScaleOptimizer", "LossScaleOptimizerV3"
 _REQUIRED = inspect.Parameter.empty
 
 
-def from_keras_config(config: Mapping[str, Any]) -> optax.GradientTransformation:
+def from_keras_config(
+    config: Mapping[str, Any], *, catch_up: bool = False
+) -> optax.GradientTransformation:
     """The Optax transform that takes the same steps as a Keras optimizer.
 
     It needs neither TensorFlow nor Keras. To continue a run with its slots, use `from_tensorflow`.
@@ -62,6 +64,7 @@ def from_keras_config(config: Mapping[str, Any]) -> optax.GradientTransformation
         config: The dict that `keras.optimizers.serialize` writes, in Keras 2 or 3. Missing keys
             take Keras's defaults. The learning rate is a number, one of Keras's built-in schedules
             in serialized form, or an Optax schedule.
+        catch_up: Whether to wrap the transform in `catch_up`, as `from_tensorflow` can.
 
     Raises:
         TypeError: `config` is not such a dict, or a setting is not a number.
@@ -95,7 +98,8 @@ def from_keras_config(config: Mapping[str, Any]) -> optax.GradientTransformation
         raise ValueError(refusal(OP, where, "clip in one way", " and ".join(clips), remedy))
 
     recipe = family.recipe(name, lambda: settings["momentum"])
-    return Plan(OP, family, recipe, settings).build(rate)
+    catch_up = checks.flag(OP, "catch_up", catch_up)
+    return Plan(OP, family, recipe, settings, catches_up=catch_up).build(rate)
 
 
 def _open(

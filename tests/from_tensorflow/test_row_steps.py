@@ -14,6 +14,7 @@ pytestmark = pytest.mark.tensorflow
 # Adam's epsilon is at its default, since `catch_up` only approximates a large one.
 RUNS = {
     "keras2 Adam": lambda: k2.Adam(0.05, clipvalue=0.3),
+    "keras2 Adam adaptive_epsilon": lambda: k2.Adam(0.05, epsilon=1e-3, adaptive_epsilon=True),
     "keras AdamW cosine": lambda: k3.AdamW(k3.schedules.CosineDecay(0.05, 80), 0.3, clipnorm=0.6),
     **{
         case: CASES[case]
@@ -56,10 +57,22 @@ def test_row_steps_continue_the_dense_run(case):
     assert gap(ja.settle(params, state)[0], run.weights()) < 1e-4
 
 
-@pytest.mark.parametrize("case", ["keras Lion", "keras Nadam", "keras2 Adam adaptive_epsilon"])
+@pytest.mark.parametrize("case", ["keras Lion", "keras Nadam"])
 def test_what_cannot_catch_up_is_refused(case):
     with pytest.raises(ValueError, match=r"^from_tensorflow: .*Leave `catch_up` out"):
         Run(CASES[case]).convert(catch_up=True)
+
+
+def test_a_config_catches_up_with_its_clipping_and_decay():
+    optimizer, variable = RUNS["keras AdamW cosine"](), tf.Variable(tf.ones((6, 2)))
+    tx, params = ja.from_keras_config(k3.serialize(optimizer), catch_up=True), jnp.ones((6, 2))
+    state = tx.init(params)
+    for row in BATCHES[:8, 0]:
+        rows = ja.select_rows(params, row, state)
+        grads = jax.grad(lambda small, ids: small[ids].sum())(rows.params, rows.ids)
+        params, state = ja.update_rows(tx, grads, state, params, rows)
+        optimizer.apply_gradients([(tf.scatter_nd([[row]], tf.ones((1, 2)), (6, 2)), variable)])
+    np.testing.assert_allclose(ja.settle(params, state)[0], variable.numpy(), atol=1e-5)
 
 
 def test_a_config_without_clipping_or_decay_can_be_wrapped():
