@@ -92,6 +92,8 @@ def test_inside_optaxs_wrappers_and_beside_a_none_parameter(optimizer):
     twice = jax.tree.map(lambda _: FEW.repeat(2, axis=0), params)
     with jax.numpy_dtype_promotion("standard"):  # `MultiSteps` itself mixes integers and floats.
         actual, _ = train(optax.MultiSteps(tx, 2), params, twice)
+    with jax.numpy_dtype_promotion("strict"):
+        jax.eval_shape(lambda: step(tx, params, tx.init(params), params))
     clipped = FEW.clip(-0.01, 0.01)
     passed = dict.fromkeys(["masked", "other"], START + clipped.sum(0))
     close(actual, {"ours": stepped(optimizer(), clipped), "none": None, **passed})

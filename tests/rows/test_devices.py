@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from compiled import as_for_users
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -57,7 +58,7 @@ def run(tx, kind, devices, spec):
 
     actual, jitted = jax.tree.map(place, start), jax.jit(partial(step, tx), donate_argnums=0)
     with jax.set_mesh(mesh):
-        compiled = jitted.lower(actual, jax.device_put(batches[0], P("x"))).compile()
+        compiled = as_for_users(jitted, actual, jax.device_put(batches[0], P("x")))
     for ids in batches:
         actual = jax.block_until_ready(
             compiled(actual, jax.device_put(ids, NamedSharding(mesh, P("x"))))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from compiled import HEIGHT, LITTLE, native_only, scratch, table
+from compiled import HEIGHT, LITTLE, as_for_users, native_only, scratch, table
 
 import jaxapply as ja
 
@@ -42,9 +42,9 @@ def with_state(tx, **params):
 @each("name", OPTIMIZERS)
 def test_only_native_loops_touch_the_table_and_its_slots(name):
     tx = OPTIMIZERS[name]
-    lowered = jax.jit(partial(step, tx), donate_argnums=0).lower(with_state(tx, table=table()), IDS)
-    assert not re.search(rf"stablehlo.gather.*tensor<{HEIGHT}x", lowered.as_text())
-    text = lowered.compile().as_text()
+    jitted, both = jax.jit(partial(step, tx), donate_argnums=0), with_state(tx, table=table())
+    assert not re.search(rf"stablehlo.gather.*tensor<{HEIGHT}x", jitted.lower(both, IDS).as_text())
+    text = as_for_users(jitted, both, IDS).as_text()
     makers = set(re.findall(rf"= [^=]*\[{HEIGHT}[],][^=]*? ([a-z-]+)\(", text))
     assert makers - {"parameter", "tuple", "get-tuple-element"} == {"custom-call"}
     assert text.count('custom_call_target="jaxapply_') == 3  # Distinct ids, gather and update.

@@ -125,6 +125,8 @@ def test_traced_ids_past_the_end_are_counted_padding():
         rows = jax.jit(ja.select_rows)(jnp.arange(1.0, 10), np.array([9, 2**32 + 1, -1, 8]))
         np.testing.assert_array_equal(rows.params[rows.ids], [0, 0, 0, 9])
     assert rows.out_of_range == 2
+    ids = [np.array([3, 4, 0]), np.array([9])]
+    assert jax.jit(ja.select_rows)([jnp.ones(3), jnp.ones(9)], ids).out_of_range == 3
 
 
 def test_ids_mirror_any_tree():
