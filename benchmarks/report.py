@@ -19,7 +19,7 @@ HEADLINES = [
     ("Adam in bfloat16", "bfloat16: ApplyAdam", "TensorFlow"),
     ("Adagrad on embedding rows", "rows: Adagrad, embedding", "TensorFlow"),
     ("FTRL on hashed features", "rows: FTRL, wide", "TensorFlow"),
-    ("Eager Adam, 1,000 elements", "eager: ApplyAdam, on Refs", "TensorFlow"),
+    ("Eager SGD, 1,000 elements", "eager: ApplyGradientDescent, on Refs", "TensorFlow"),
     ("Adam, against the fused kernel", "dense: ApplyAdam", "PyTorch"),
     ("Adagrad on embedding rows", "rows: Adagrad, embedding", "PyTorch"),
     ("Adagrad on embedding rows", "rows: Adagrad, embedding", "FBGEMM"),
