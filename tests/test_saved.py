@@ -49,18 +49,17 @@ def test_format_of_rowwise_adagrad():
 
 
 def test_format_of_catch_up():
-    """A clock holds the steps, the log of the weight kept, their errors, the tail and epsilon."""
+    """A clock holds the steps, the log of the weight kept, their errors, tail, epsilon, bend."""
     tx, params = ja.catch_up(ja.momentum(0.25, 0.5), weight_decay=1.0), {"w": jnp.ones((1, 2))}
-    clocks = jnp.float32([[1, np.log(0.75), 0, 0, 0.5, 0]])
+    clocks = jnp.float32([[1, np.log(0.75), 0, 0, 0.5, 0, 0, 0]])
     saved = ja.CatchUpState(
         inner=ja.MomentumState(jnp.int32(1), params),
         stamps={"w": clocks},
         clocks=clocks,
         decays={"pushes": {"accum": jnp.float32(0.5)}, "divides": {}, "fades": {}},
-        bend=jnp.zeros(2),
     )
     _, state = tx.update(params, tx.init(params), params)
-    assert saved._fields == ("inner", "stamps", "clocks", "decays", "bend")
+    assert saved._fields == ("inner", "stamps", "clocks", "decays")
     chex.assert_trees_all_equal_shapes_and_dtypes(state, saved)
     chex.assert_trees_all_close(state, saved, atol=1e-6)
     assert b"cjaxapply\nCatchUpState\n" in pickle.dumps(saved, 0)

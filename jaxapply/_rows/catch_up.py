@@ -16,12 +16,15 @@ from .._core.numerics import divide, scalar_dtype, wide
 from .._core.rule import Idle
 from .._core.transform import Transform, hyper, per_row
 from .._core.types import ScalarOrSchedule, Tree
-from .idle import CLOCK_SIZE, CatchUpState, fit_bend, split, stamp, tick, with_slots
+from . import bend
+from .idle import CLOCK_SIZE, CatchUpState, split, stamp, tick, with_slots
 from .state import like
 
 _OP = "catch_up"
 _SLOWEST = 0.9999
 """The largest ratio of one idle step's length to the last one's. Its tail has 160,000 terms."""
+_COUNTS = np.geomspace(1, 2**31 - 1, 4096).astype(np.int32) - 1
+"""The steps at which schedules are checked."""
 
 
 class Echo(NamedTuple):
@@ -63,7 +66,8 @@ def catch_up(
             "convert a Keras optimizer with `catch_up=True`)"
         )
         made_by = getattr(getattr(tx, "update", None), "__qualname__", type(tx).__name__)
-        raise TypeError(checks.must(_OP, "tx", wanted, getattr(tx, "op", made_by.split(".")[0])))
+        found = getattr(tx, "op", made_by.split(".")[0].replace("_Plan", "a `catch_up` already"))
+        raise TypeError(checks.must(_OP, "tx", wanted, found))
     plan = _Plan(tx, hyper(_OP, "weight_decay", weight_decay, checks.NON_NEGATIVE))
     return optax.GradientTransformationExtraArgs(plan.init, plan.update)
 
@@ -80,7 +84,8 @@ class _Plan:
                 raise _injected(name)
         jax.eval_shape(self._read_decays, jnp.int32(0))
 
-        peak = _peak("lr", partial(self._share, jnp.float32))
+        share = _sampled("lr", partial(self._share, jnp.float32))
+        peak = float(np.max(share, initial=0, where=np.isfinite(share)))
         if peak >= 1:
             wanted = "be below 1 at every step (hold a schedule constant once the run is over)"
             raise ValueError(checks.must(_OP, "learning_rate * weight_decay", wanted, peak))
@@ -94,14 +99,23 @@ class _Plan:
                 f"`1 - learning_rate * weight_decay`, can be at most {_SLOWEST}"
             )
             raise ValueError(checks.must(_OP, "tx", wanted, f"{self.slowest:.6g}"))
+        if self.pushes and self.decays["divides"]:
+            self._check_epsilon()
 
-        epsilon = _peak("eps", lambda count: self._idle(jnp.float32, count).epsilon)
-        self.bend, error = fit_bend(self.pushes, self.root, epsilon, self._length(jnp.float32))
+    def _check_epsilon(self) -> None:
+        """Refuses or warns where the closed form cannot follow it."""
+        values = _sampled("eps", lambda count: self._idle(jnp.float32, count).epsilon)
+        steady = values / np.sqrt(_COUNTS + 1.0)
+        rises = values >= 0.99 * np.maximum.accumulate(values)
+        if not (rises & (steady <= 1.01 * np.minimum.accumulate(steady))).all():
+            wanted = "be non-negative, and constant or rising no faster than `sqrt(step)`"
+            raise ValueError(checks.must(_OP, "eps", wanted, "one that is not"))
+        error = bend.largest_error(self.pushes, self.root, values[-1], self._length(jnp.float32))
         if error > 1e-3:
             warnings.warn(
-                f"{_OP}: with this `b1` and `b2`, a row's missed steps can differ from dense ones "
-                f"by {error:.1%} where `sqrt(v)` is near `eps`. Raise `b2`, or lower `b1` or `eps`",
-                stacklevel=3,
+                f"{_OP}: with this `b1`, `b2` and `eps`, a row's missed steps can differ from "
+                f"dense ones by up to {error:.1%}. Raise `b2`, or lower `b1` or `eps`.",
+                stacklevel=4,
             )
 
     def _read_decays(self, count: Array) -> None:
@@ -115,7 +129,7 @@ class _Plan:
 
     def _length(self, dtype: Any) -> int:
         """The idle steps after which a row has come to rest."""
-        return math.ceil(math.log(jnp.finfo(dtype).eps, self.slowest)) if self.pushes else 0
+        return math.ceil(math.log(jnp.finfo(dtype).eps, self.slowest))
 
     def _value(self, name: str, dtype: Any, count: Array) -> Any:
         x = self.hypers[name]
@@ -131,29 +145,30 @@ class _Plan:
         assert self.tx.idle
         return self.tx.idle(count.astype(dtype) + 1, **values)
 
-    def _ahead(self, dtype: Any, count: Array) -> tuple[Any, Any]:
-        """The tail after `count` steps, and its epsilon."""
+    def _ahead(self, dtype: Any, count: Array) -> tuple[Any, ...]:
+        """The tail after `count` steps, with its epsilon and bend."""
         if not self.pushes:
-            return 0.0, 0.0
+            return 0.0, 0.0, 0.0, 0.0
         later = jnp.arange(self._length(dtype), dtype=jnp.int32)
         counts = count + jnp.minimum(later, np.int32(2**31 - 1) - count)
         idle = jax.vmap(partial(self._idle, dtype))(counts)
-        rates, epsilons = idle.rate.astype(dtype), idle.epsilon.astype(dtype)
 
         def powers(x: float) -> Array:
             return jnp.exp((later + 1).astype(dtype) * math.log(x))
 
         # The slots decay by the rounded factors, and the tail is sensitive to the difference.
         pushes, squared = (float(np.array(x, dtype)) for x in (self.pushes, self.root**2))
-        terms = rates * powers(pushes / math.sqrt(squared))
+        terms = idle.rate.astype(dtype) * powers(pushes / math.sqrt(squared))
         if self.decays_weights:
             shares = jax.vmap(partial(self._share, dtype))(counts)
             terms *= jnp.exp(-jnp.cumsum(jnp.log1p(-shares)))
         terms = jnp.where(jnp.isfinite(terms), terms, 0)  # A schedule may end with the run.
-        # This epsilon gives the exact distance when it outweighs the root.
-        sizes = jnp.abs(terms)
-        damped = jnp.where(sizes > 0, sizes * powers(self.root) / epsilons, 0)
-        return terms.sum(), divide(sizes.sum(), damped.sum())
+        if not self.decays["divides"]:
+            return terms.sum(), 0.0, 0.0, 0.0
+        sizes, epsilons = jnp.abs(terms), idle.epsilon.astype(dtype)
+        shares = jnp.where(sizes.any(), divide(sizes, sizes.sum()), (later == 0).astype(dtype))
+        fading = powers(self.root) * (1 - divide(epsilons - epsilons[0], epsilons))
+        return terms.sum(), epsilons[0] / (shares * fading).sum(), *bend.fit(shares, fading)
 
     def init(self, params: Tree, inner: Any = None) -> CatchUpState:
         """A fresh state, or one that goes on from `inner`, the state of a dense run."""
@@ -163,10 +178,10 @@ class _Plan:
         clocks = jnp.zeros((len(jax.tree.leaves(params)), CLOCK_SIZE), dtype)
         stamps = jax.tree.map(lambda x: per_row(x, 0, dtype, CLOCK_SIZE), params)
         if inner is not None:
-            clocks = tick(clocks, 0.0, *self._ahead(dtype, jnp.asarray(inner.count)), steps=0)
+            clocks = tick(clocks, 0.0, self._ahead(dtype, jnp.asarray(inner.count)), steps=0)
             stamps = jax.tree.map(lambda x: stamp(x, clocks[0]), stamps)
         decays = jax.tree.map(lambda x: jnp.asarray(x, dtype), self.decays)
-        return CatchUpState(state, stamps, clocks, decays, jnp.asarray(self.bend, dtype))
+        return CatchUpState(state, stamps, clocks, decays)
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **unused: Any
@@ -197,7 +212,7 @@ class _Plan:
 
         dtype = state.clocks.dtype
         share = self._share(dtype, state.inner.count)
-        clocks = tick(state.clocks, jnp.log1p(-share), *self._ahead(dtype, inner.count))
+        clocks = tick(state.clocks, jnp.log1p(-share), self._ahead(dtype, inner.count))
         clocks = jnp.where(np.array(active, bool)[:, None], clocks, state.clocks)
 
         moving = iter(np.flatnonzero(active))
@@ -218,18 +233,15 @@ class _Plan:
             like(state.stamps, stamps),
             clocks,
             jax.tree.map(jnp.full_like, state.decays, self.decays),
-            jnp.full_like(state.bend, self.bend),
         )
 
 
-def _peak(name: str, schedule: optax.Schedule) -> float:
-    """The largest finite value that a sample of all the steps finds."""
+def _sampled(name: str, schedule: optax.Schedule) -> np.ndarray:
     with jax.ensure_compile_time_eval():
-        counts = np.geomspace(1, 2**31 - 1, 4096).astype(np.int32) - 1
-        values = checks.concrete(jax.jit(jax.vmap(schedule))(counts))
+        values = checks.concrete(jax.jit(jax.vmap(schedule))(_COUNTS))
     if values is None:
         raise _injected(name)
-    return float(np.max(values, initial=0, where=np.isfinite(values)))
+    return values
 
 
 def _injected(name: str) -> TypeError:
@@ -237,5 +249,5 @@ def _injected(name: str) -> TypeError:
         "be a Python number or a schedule of the step alone, since a row's future steps must be "
         "known (`optax.inject_hyperparams` and other values set at run time cannot be followed)"
     )
-    name = "learning_rate" if name == "lr" else name
+    name = {"lr": "learning_rate", "epsilon": "eps"}.get(name, name)
     return TypeError(checks.must(_OP, name, wanted, "a JAX array"))

@@ -5,14 +5,11 @@ that shrink geometrically. The distance that it has left to coast is a function 
 the `tail`, a weighted sum of the future rates. Between two steps the weight therefore moves by what
 it had left then, less what it has left now.
 
-A clock is six numbers: the steps taken, the sum of `log(1 - lr * weight_decay)`, what rounding has
-dropped from each of those two sums, the tail, and the epsilon that goes with the tail.
-
-Adam's root decays and its epsilon does not, so its steps are geometric only while one of the two
-outweighs the other. The `bend` is a fitted correction for the range between.
+A clock is eight numbers: the steps taken, the sum of `log(1 - lr * weight_decay)`, what rounding
+has dropped from each of those two sums, the tail, and the epsilon and the `bend` that go with it.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,9 +23,10 @@ from .._core import checks
 from .._core.numerics import along_rows, round_square, sqrt, wide
 from .._core.types import Tree
 from .._native import fuse
+from .bend import correction
 from .state import like
 
-CLOCK_SIZE = 6
+CLOCK_SIZE = 8
 Slots = dict[str, Array]
 
 
@@ -39,45 +37,23 @@ class CatchUpState(NamedTuple):
         inner: The wrapped optimizer's state. Each row is as of the last step that touched it.
         stamps: Has the structure of the parameters. Each row holds a copy of its parameter's entry
             in `clocks`, made when the row was last updated.
-        clocks: For each leaf, six numbers that sum up the run so far.
+        clocks: For each leaf, eight numbers that sum up the run so far.
         decays: What an idle step multiplies each slot by, grouped by the slot's part in the step.
-        bend: Two coefficients that correct an idle step for Adam's epsilon.
     """
 
     inner: Any
     stamps: Tree
     clocks: Array
     decays: dict[str, dict[str, Array]]
-    bend: Array
 
 
-def tick(clocks: Array, log_kept: Any, tail: Any, epsilon: Any, steps: int = 1) -> Array:
+def tick(clocks: Array, log_kept: Any, ahead: Sequence[Any], steps: int = 1) -> Array:
     """`clocks` a step later. Its sums are compensated, to stay exact over billions of steps."""
     sums, dropped = clocks[:, :2], clocks[:, 2:4]
     gain = jnp.array([[steps, log_kept]], clocks.dtype) + dropped
     total = sums + gain
-    ahead = jnp.broadcast_to(jnp.array([tail, epsilon], clocks.dtype), sums.shape)
-    return jnp.concatenate([total, gain - (total - sums), ahead], axis=1)
-
-
-def _shortening(bend: Any, weight: Any) -> Any:
-    """The share by which a tail is too long, if epsilon has this `weight` in the denominator."""
-    return weight * (1 - weight) * (bend[0] + bend[1] * weight)
-
-
-def fit_bend(pushes: float, root: float, epsilon: float, length: int) -> tuple[np.ndarray, float]:
-    """The bend for `length` steps that decay by these factors, and the largest error left."""
-    if not pushes or root == 1:
-        return np.zeros(2), 0.0
-    steps, sizes = np.arange(1, length + 1)[:, None], np.geomspace(1e-3, 1e5, 33)  # In epsilons.
-    exact = (pushes**steps / (sizes * root**steps + 1)).sum(0)
-    tail = ((pushes / root) ** steps).sum()
-    effective = tail / (pushes**steps).sum()
-    excess = 1 - exact * (sizes + effective) / tail
-    basis = _shortening(np.eye(2), (effective / (sizes + effective))[:, None])
-    bend = np.linalg.lstsq(basis, excess)[0]
-    likely = sizes * epsilon > 1e-10  # Real gradients are seldom smaller.
-    return bend, np.max(abs(basis @ bend - excess), initial=0, where=likely)
+    rest = jnp.broadcast_to(jnp.array(ahead, clocks.dtype), (len(clocks), len(ahead)))
+    return jnp.concatenate([total, gain - (total - sums), rest], axis=1)
 
 
 class Lag(NamedTuple):
@@ -87,7 +63,6 @@ class Lag(NamedTuple):
     stamps: Array
     clock: Array
     decays: Mapping[str, Mapping[str, Array]]
-    bend: Array
 
     def select(self, take: Callable[[Array], Array]) -> "Lag":
         """The lag of the rows that `take` picks."""
@@ -105,22 +80,21 @@ class Lag(NamedTuple):
         def spread(x: Array) -> Array:
             return along_rows(x, var).astype(var.dtype)
 
-        def left_to_coast(slots: Slots, tail: Array, epsilon: Array) -> Array:
+        def left_to_coast(slots: Slots, clock: Array, kept: Any = 1) -> Array:
             (pushes,) = self.decays["pushes"]
-            distance = spread(tail) * slots[pushes].astype(var.dtype)
+            distance = spread(clock[..., 4] * kept) * slots[pushes].astype(var.dtype)
             for name in self.decays["divides"]:
-                size = sqrt(slots[name].astype(var.dtype)) + spread(epsilon)
+                epsilon, *bend = (spread(clock[..., i]) for i in (5, 6, 7))
+                size = sqrt(slots[name].astype(var.dtype)) + epsilon
                 inverse = 1 / jnp.where(size == 0, 1, size)
-                excess = _shortening(self.bend.astype(var.dtype), spread(epsilon) * inverse)
-                distance *= inverse * (1 - excess)
+                distance *= inverse * correction(bend, epsilon * inverse)
             return distance
 
         log_kept = self._since(1)
         moved = spread(jnp.expm1(log_kept)) * var
         if self.decays["pushes"]:
-            tail = self.stamps[..., 4] * jnp.exp(log_kept)
-            then = left_to_coast(self.slots, tail, self.stamps[..., 5])
-            moved += left_to_coast(self._decayed(), self.clock[4], self.clock[5]) - then
+            then = left_to_coast(self.slots, self.stamps, jnp.exp(log_kept))
+            moved += left_to_coast(self._decayed(), self.clock) - then
         return jnp.where(spread(self._since(0)) != 0, moved, 0)
 
     @jax.jit
@@ -152,7 +126,7 @@ def split(state: CatchUpState) -> list[Lag]:
     names = _names(state)
     slots = {name: jax.tree.leaves(getattr(state.inner, name)) for name in names}
     return [
-        Lag({x: slots[x][i] for x in names}, stamps, state.clocks[i], state.decays, state.bend)
+        Lag({name: slots[name][i] for name in names}, stamps, state.clocks[i], state.decays)
         for i, stamps in enumerate(jax.tree.leaves(state.stamps))
     ]
 

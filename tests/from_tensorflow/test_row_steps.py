@@ -11,7 +11,6 @@ import jaxapply as ja
 
 pytestmark = pytest.mark.tensorflow
 
-# Adam's epsilon is at its default, since `catch_up` only approximates a large one.
 RUNS = {
     "keras2 Adam": lambda: k2.Adam(0.05, clipvalue=0.3),
     "keras2 Adam adaptive_epsilon": lambda: k2.Adam(0.05, epsilon=1e-3, adaptive_epsilon=True),

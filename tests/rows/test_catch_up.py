@@ -122,10 +122,27 @@ def test_follows_optax_adamw_with_schedules_for_weight_decay_and_optaxs_eps():
     assert error(actual, expected) < 1e-4
 
 
+@each("b2", [0.999, 0.95])
+def test_the_first_steps_follow_optaxs_eps_too(b2):
+    """There the schedule changes fastest, and no warm-up hides it."""
+    start, ids = {"table": TABLE}, IDS[:30]
+    expected, _ = run(dense_step, optax.adam(0.01, b2=b2, eps=0.03), start, ids)
+    inner = ja.adam(0.01, b2=b2, eps=lambda count: 0.03 * jnp.sqrt(1 - b2 ** (count + 1)))
+    actual, _ = ja.settle(*run(row_step, ja.catch_up(inner), start, ids))
+    assert error(actual, expected) < 2e-3
+
+
+@each("make", [ja.momentum, ja.adam, partial(ja.adam, eps=0)])
+def test_a_rate_of_zero_makes_no_nan_on_the_way(make):
+    tx, params = ja.catch_up(make(lambda count: 0.0 * count)), jnp.ones(2)
+    with jax.debug_nans(True), jax.debug_infs(True):
+        np.testing.assert_array_equal(tx.update(params, tx.init(params), params)[0], 0)
+
+
 @each("rate, eps, bound", [(1e-3, 3e-3, 0.018), (0.1, 10, 1e-3)], ids=["eps near", "eps far above"])
 def test_a_warning_bounds_the_error_when_the_root_decays_fast(rate, eps, bound):
     inner, start = ja.adam(rate, b2=0.9, eps=eps), {"table": TABLE}
-    with pytest.warns(UserWarning, match=r"catch_up: .*by 1\.8% .*Raise `b2`") as warned:
+    with pytest.warns(UserWarning, match=r"catch_up: .*up to 1\.\d%.*Raise `b2`") as warned:
         tx = ja.catch_up(inner)
     assert warned[0].filename == __file__
     actual, _ = ja.settle(*run(row_step, tx, start))
@@ -304,6 +321,9 @@ def test_state_of_other_parameters_is_refused():
             lambda: jax.jit(lambda x: ja.catch_up(ja.adam(eps=lambda count: x)).init(TABLE))(0.1),
             "`eps` must be a Python number or a schedule",
         ),
+        (lambda: ja.catch_up(ja.adam(eps=lambda t: 1e-3 / (t + 1))), "`eps` must .*no faster"),
+        (lambda: ja.catch_up(ja.adam(eps=lambda t: 1e-8 * (t + 1))), "`eps` must .*no faster"),
+        (lambda: ja.catch_up(adamw()), "got a `catch_up` already"),
         (lambda: ja.catch_up(ja.adam(b1=0.99, b2=0.9)), "come to rest.*got 1.04"),
         (lambda: ja.catch_up(ja.momentum(STEPPED, 0.99), 10), "come to rest.*got 1.02"),
         (lambda: ja.catch_up(ja.adagrad(1.0), 1.0), "must be below 1"),
