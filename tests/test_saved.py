@@ -49,12 +49,15 @@ def test_format_of_rowwise_adagrad():
 
 
 def test_format_of_catch_up():
-    """A clock holds the steps, the log of the weight kept, their errors, tail, epsilon, bend."""
+    """A stamp holds the steps, the log of the weight kept, their errors, tail, epsilon and bend.
+
+    A clock adds the tail, epsilon and bend from before its first step.
+    """
     tx, params = ja.catch_up(ja.momentum(0.25, 0.5), weight_decay=1.0), {"w": jnp.ones((1, 2))}
-    clocks = jnp.float32([[1, np.log(0.75), 0, 0, 0.5, 0, 0, 0]])
+    clocks = jnp.float32([[1, np.log(0.75), 0, 0, 0.5, 0, 0, 0, 0.5, 0, 0, 0]])
     saved = ja.CatchUpState(
         inner=ja.MomentumState(jnp.int32(1), params),
-        stamps={"w": clocks},
+        stamps={"w": clocks[:, :8]},
         clocks=clocks,
         decays={"pushes": {"accum": jnp.float32(0.5)}, "divides": {}, "fades": {}},
     )

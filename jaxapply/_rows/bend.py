@@ -32,10 +32,10 @@ def fit(shares: Any, fading: Any) -> tuple[Any, Any]:
     return first - slope * low, slope
 
 
-def largest_error(pushes: float, root: float, epsilon: float, length: int) -> float:
-    """The error that is left at a steady rate, if the push and the root decay by these factors."""
+def largest_error(ratio: float, root: float, epsilon: float, length: int) -> float:
+    """The error that is left at a steady rate, if the terms and the root decay by these factors."""
     steps = np.arange(1, length + 1)
-    terms, fading = (pushes / root) ** steps, root**steps
+    terms, fading = ratio**steps, root**steps
     shares = terms / terms.sum()
     roots = np.geomspace(1e-10, 1e3, 40)  # Real gradients are seldom outside this range.
     parts = epsilon / (epsilon + roots * (shares * fading).sum())

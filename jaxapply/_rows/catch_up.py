@@ -17,7 +17,7 @@ from .._core.rule import Idle
 from .._core.transform import Transform, hyper, per_row
 from .._core.types import ScalarOrSchedule, Tree
 from . import bend
-from .idle import CLOCK_SIZE, CatchUpState, split, stamp, tick, with_slots
+from .idle import CLOCK_SIZE, STAMP_SIZE, CatchUpState, split, stamp, tick, with_slots
 from .state import like
 
 _OP = "catch_up"
@@ -99,6 +99,12 @@ class _Plan:
                 f"`1 - learning_rate * weight_decay`, can be at most {_SLOWEST}"
             )
             raise ValueError(checks.must(_OP, "tx", wanted, f"{self.slowest:.6g}"))
+        rates = _sampled("lr", partial(self._value, "lr", jnp.float32))
+        if self.pushes and np.isinf(rates[-1]):  # Then the tail's terms may never shrink.
+            wanted = (
+                "stay finite (hold a schedule constant once the run is over, as by `end_value`)"
+            )
+            raise ValueError(checks.must(_OP, "learning_rate", wanted, "one that overflows"))
         if self.pushes and self.decays["divides"]:
             self._check_epsilon()
 
@@ -107,14 +113,17 @@ class _Plan:
         values = _sampled("eps", lambda count: self._idle(jnp.float32, count).epsilon)
         steady = values / np.sqrt(_COUNTS + 1.0)
         rises = values >= 0.99 * np.maximum.accumulate(values)
-        if not (rises & (steady <= 1.01 * np.minimum.accumulate(steady))).all():
-            wanted = "be non-negative, and constant or rising no faster than `sqrt(step)`"
-            raise ValueError(checks.must(_OP, "eps", wanted, "one that is not"))
-        error = bend.largest_error(self.pushes, self.root, values[-1], self._length(jnp.float32))
+        fine = rises & (steady <= 1.01 * np.minimum.accumulate(steady))
+        if not fine.all():
+            wanted = "be non-negative, and constant or rising no faster than `sqrt(count + 1)`"
+            i = fine.argmin()
+            found = f"{values[0]:.3g} at first and {values[i]:.3g} at count {_COUNTS[i]}"
+            raise ValueError(checks.must(_OP, "eps", wanted, found))
+        error = bend.largest_error(self.slowest, self.root, values[-1], self._length(jnp.float32))
         if error > 1e-3:
             warnings.warn(
-                f"{_OP}: with this `b1`, `b2` and `eps`, a row's missed steps can differ from "
-                f"dense ones by up to {error:.1%}. Raise `b2`, or lower `b1` or `eps`.",
+                f"{_OP}: with these settings, a row's missed steps can differ from dense ones by "
+                f"up to {error:.1%}. Raise `b2`, or lower `b1`, `eps` or `weight_decay`.",
                 stacklevel=4,
             )
 
@@ -172,16 +181,17 @@ class _Plan:
 
     def init(self, params: Tree, inner: Any = None) -> CatchUpState:
         """A fresh state, or one that goes on from `inner`, the state of a dense run."""
-        state = self.tx.init(params) if inner is None else inner
+        if inner is None:
+            inner = self.tx.init(params)
+        elif type(inner) is not (wanted := type(jax.eval_shape(self.tx.init, params))):
+            found = type(inner).__name__
+            raise TypeError(checks.must(_OP, "inner", f"be jaxapply's {wanted.__name__}", found))
         params = jax.tree.map(lambda x: checks.template(_OP, "params", x, "fc"), params)
         dtype = scalar_dtype(params)
         clocks = jnp.zeros((len(jax.tree.leaves(params)), CLOCK_SIZE), dtype)
-        stamps = jax.tree.map(lambda x: per_row(x, 0, dtype, CLOCK_SIZE), params)
-        if inner is not None:
-            clocks = tick(clocks, 0.0, self._ahead(dtype, jnp.asarray(inner.count)), steps=0)
-            stamps = jax.tree.map(lambda x: stamp(x, clocks[0]), stamps)
+        stamps = jax.tree.map(lambda x: per_row(x, 0, dtype, STAMP_SIZE), params)
         decays = jax.tree.map(lambda x: jnp.asarray(x, dtype), self.decays)
-        return CatchUpState(state, stamps, clocks, decays)
+        return CatchUpState(inner, stamps, clocks, decays)
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **unused: Any
@@ -212,7 +222,9 @@ class _Plan:
 
         dtype = state.clocks.dtype
         share = self._share(dtype, state.inner.count)
-        clocks = tick(state.clocks, jnp.log1p(-share), self._ahead(dtype, inner.count))
+        counts = jnp.stack([state.inner.count, inner.count])
+        ahead = jax.vmap(lambda count: jnp.array(self._ahead(dtype, count), dtype))(counts)
+        clocks = tick(state.clocks, jnp.log1p(-share), *ahead)
         clocks = jnp.where(np.array(active, bool)[:, None], clocks, state.clocks)
 
         moving = iter(np.flatnonzero(active))

@@ -5,8 +5,11 @@ that shrink geometrically. The distance that it has left to coast is a function 
 the `tail`, a weighted sum of the future rates. Between two steps the weight therefore moves by what
 it had left then, less what it has left now.
 
-A clock is eight numbers: the steps taken, the sum of `log(1 - lr * weight_decay)`, what rounding
-has dropped from each of those two sums, the tail, and the epsilon and the `bend` that go with it.
+A stamp is eight numbers. Four look back: the steps taken, the sum of `log(1 - lr * weight_decay)`,
+and what rounding has dropped from each of those two sums. Four look ahead: the tail, and the
+epsilon and the `bend` that go with it. A clock is the current stamp, followed by what lay ahead of
+its first step, which applies to every row whose stamp is still zero. `settle` sets stamps and
+clocks to zero, so that the next step may bring another learning rate.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,7 +29,7 @@ from .._native import fuse
 from .bend import correction
 from .state import like
 
-CLOCK_SIZE = 8
+STAMP_SIZE, CLOCK_SIZE = 8, 12
 Slots = dict[str, Array]
 
 
@@ -35,9 +38,9 @@ class CatchUpState(NamedTuple):
 
     Attributes:
         inner: The wrapped optimizer's state. Each row is as of the last step that touched it.
-        stamps: Has the structure of the parameters. Each row holds a copy of its parameter's entry
-            in `clocks`, made when the row was last updated.
-        clocks: For each leaf, eight numbers that sum up the run so far.
+        stamps: Has the structure of the parameters. Each row has eight numbers, which were copied
+            from its parameter's clock when the row was last updated.
+        clocks: For each leaf, twelve numbers that sum up the run since it was last settled.
         decays: What an idle step multiplies each slot by, grouped by the slot's part in the step.
     """
 
@@ -47,13 +50,17 @@ class CatchUpState(NamedTuple):
     decays: dict[str, dict[str, Array]]
 
 
-def tick(clocks: Array, log_kept: Any, ahead: Sequence[Any], steps: int = 1) -> Array:
-    """`clocks` a step later. Its sums are compensated, to stay exact over billions of steps."""
+def tick(clocks: Array, log_kept: Any, before: Array, after: Array) -> Array:
+    """`clocks` a step later, given what lies ahead `before` that step and `after` it.
+
+    The sums are compensated, to stay exact over billions of steps.
+    """
     sums, dropped = clocks[:, :2], clocks[:, 2:4]
-    gain = jnp.array([[steps, log_kept]], clocks.dtype) + dropped
+    gain = jnp.array([[1, log_kept]], clocks.dtype) + dropped
     total = sums + gain
-    rest = jnp.broadcast_to(jnp.array(ahead, clocks.dtype), (len(clocks), len(ahead)))
-    return jnp.concatenate([total, gain - (total - sums), rest], axis=1)
+    first = jnp.where(sums[:, :1] == 0, before[None], clocks[:, STAMP_SIZE:])
+    after = jnp.broadcast_to(after, first.shape)
+    return jnp.concatenate([total, gain - (total - sums), after, first], axis=1)
 
 
 class Lag(NamedTuple):
@@ -80,11 +87,11 @@ class Lag(NamedTuple):
         def spread(x: Array) -> Array:
             return along_rows(x, var).astype(var.dtype)
 
-        def left_to_coast(slots: Slots, clock: Array, kept: Any = 1) -> Array:
+        def left_to_coast(slots: Slots, ahead: Sequence[Array], kept: Any = 1) -> Array:
             (pushes,) = self.decays["pushes"]
-            distance = spread(clock[..., 4] * kept) * slots[pushes].astype(var.dtype)
+            distance = spread(ahead[0] * kept) * slots[pushes].astype(var.dtype)
             for name in self.decays["divides"]:
-                epsilon, *bend = (spread(clock[..., i]) for i in (5, 6, 7))
+                epsilon, *bend = map(spread, ahead[1:])
                 size = sqrt(slots[name].astype(var.dtype)) + epsilon
                 inverse = 1 / jnp.where(size == 0, 1, size)
                 distance *= inverse * correction(bend, epsilon * inverse)
@@ -93,8 +100,10 @@ class Lag(NamedTuple):
         log_kept = self._since(1)
         moved = spread(jnp.expm1(log_kept)) * var
         if self.decays["pushes"]:
-            then = left_to_coast(self.slots, self.stamps, jnp.exp(log_kept))
-            moved += left_to_coast(self._decayed(), self.clock) - then
+            blank, ahead = self.stamps[..., 0] == 0, range(4, STAMP_SIZE)
+            stamped = [jnp.where(blank, self.clock[i + 4], self.stamps[..., i]) for i in ahead]
+            then = left_to_coast(self.slots, stamped, jnp.exp(log_kept))
+            moved += left_to_coast(self._decayed(), [self.clock[i] for i in ahead]) - then
         return jnp.where(spread(self._since(0)) != 0, moved, 0)
 
     @jax.jit
@@ -142,8 +151,8 @@ def _names(state: CatchUpState) -> list[str]:
 
 
 def stamp(stamps: Array, clock: Array) -> Array:
-    """`clock` for every row of `stamps`."""
-    clock = jnp.zeros_like(stamps) + jnp.expand_dims(clock, range(stamps.ndim - 1))
+    """The stamp of `clock`, for every row of `stamps`."""
+    clock = jnp.zeros_like(stamps) + jnp.expand_dims(clock[:STAMP_SIZE], range(stamps.ndim - 1))
     # Reading the old stamps makes XLA keep their sharding, and overwrite them only afterwards.
     return jnp.where(stamps == clock, stamps, clock)
 
@@ -151,6 +160,18 @@ def stamp(stamps: Array, clock: Array) -> Array:
 def is_state(node: Any) -> bool:
     """Whether this part of an optimizer's state belongs to a `catch_up`."""
     return isinstance(node, CatchUpState)
+
+
+def _nodes(op: str, opt_state: Any) -> tuple[list[Any], Any]:
+    """Flattens `opt_state` down to the states of `catch_up`, which must still have their type."""
+
+    def ends(node: Any) -> bool:
+        if isinstance(node, Mapping) and node.keys() == set(CatchUpState._fields):
+            wanted = "keep its types (restore a checkpoint with `tx.init(params)` as its target)"
+            raise TypeError(checks.must(op, "opt_state", wanted, "a dict for a CatchUpState"))
+        return is_state(node)
+
+    return jax.tree.flatten(opt_state, ends)
 
 
 def words(path: Any) -> tuple[str, ...]:
@@ -174,7 +195,7 @@ def lags(op: str, params: Tree, opt_state: Any) -> dict[int, Lag]:
     """The lag of each leaf of `params` that a `catch_up` covers, keyed by its position."""
     return {
         position: lag
-        for state in filter(is_state, jax.tree.leaves(opt_state, is_state))
+        for state in filter(is_state, _nodes(op, opt_state)[0])
         for position, lag in zip(_covered(op, params, state), split(state), strict=True)
     }
 
@@ -185,7 +206,7 @@ def settle(params: Tree, opt_state: optax.OptState) -> tuple[Tree, optax.OptStat
     Call it before you evaluate or export the weights. It makes one pass over each table; to save
     memory, call it in a `jit` that donates both arguments. Training may go on from the old pair
     or the new one, with the same result. Do not mix settled weights with the old state, or the
-    reverse.
+    reverse. To change the learning rate or to unfreeze a table, go on from the new pair.
 
     Args:
         params: The full parameters.
@@ -199,7 +220,7 @@ def settle(params: Tree, opt_state: optax.OptState) -> tuple[Tree, optax.OptStat
         [1.  0.5 1. ] [0.5 0.5 0.5]
     """
     leaves, structure = jax.tree.flatten(params)
-    nodes, state_structure = jax.tree.flatten(opt_state, is_state)
+    nodes, state_structure = _nodes("settle", opt_state)
     for i, state in enumerate(nodes):
         if is_state(state):
             covered = list(_covered("settle", params, state))
@@ -214,12 +235,13 @@ def _settle(params: list[Array], state: CatchUpState) -> tuple[list[Array], Catc
     def step(both: tuple[list[Array], CatchUpState]) -> tuple[list[Array], CatchUpState]:
         params, state = both
         behind = split(state)
-        stamps = [stamp(lag.stamps, lag.clock) for lag in behind]
+        stamps = [stamp(lag.stamps, jnp.zeros_like(lag.clock)) for lag in behind]
         return [
             lag.weights(x).astype(x.dtype) for lag, x in zip(behind, params, strict=True)
         ], state._replace(
             inner=with_slots(state, [lag.current_slots() for lag in behind]),
             stamps=like(state.stamps, stamps),
+            clocks=jnp.zeros_like(state.clocks),
         )
 
     return fuse(step, (params, state))

@@ -223,7 +223,8 @@ def test_settling_saving_and_dense_steps_change_nothing_later(tmp_path):
 
     grads = jax.grad(loss)(settled[0], IDS[50], IDS[50])
     stale, fresh = (jax.jit(partial(optimizers.step, tx))(*x, grads) for x in (middle, settled))
-    chex.assert_trees_all_close(stale, fresh, atol=1e-6)
+    chex.assert_trees_all_close(stale[0], fresh[0], atol=1e-6)
+    chex.assert_trees_all_close(ja.settle(*stale), ja.settle(*fresh), atol=1e-6)
     rest = np.append(IDS[51:100], IDS[:1], axis=0)
     chex.assert_trees_all_close(
         ja.settle(*on_rows(stale, rest))[0],
@@ -239,6 +240,69 @@ def test_goes_on_from_the_state_of_a_dense_run():
     tx = ja.catch_up(inner)
     actual, _ = ja.settle(*run(row_step, tx, params, IDS[150:300], tx.init(params, inner=state)))
     assert error(actual, expected, params["table"]) < 1e-4
+
+
+@each("old, new", [(1e-2, 1e-3), (1e-3, 1e-2)])
+def test_a_settled_run_goes_on_at_another_rate(old, new):
+    ours = dense = {"table": TABLE}, None
+    for rate, ids in (old, IDS[:100]), (new, IDS[100:200]):
+        tx = AROUND["clip"](ja.catch_up(ja.adam(rate, eps=1e-20), 0.1))
+        peer = AROUND["clip"](optax.adamw(rate, eps=1e-20, weight_decay=0.1))
+        ours = ja.settle(*run(row_step, tx, ours[0], ids, ours[1]))
+        dense = run(dense_step, peer, dense[0], ids, dense[1])
+    assert error(ours[0], dense[0]) < 1e-4
+
+
+def test_a_settled_table_goes_on_after_it_was_frozen():
+    """Adam's bias correction has moved on meanwhile, which changes the rate."""
+
+    def frozen_step(tx, state, ids):
+        return ja.apply_gradients(tx, {"table": None}, state[1], state[0])
+
+    def train(step, tx):
+        params, state = run(step, tx, {"table": TABLE}, IDS[:50])
+        params, state = ja.settle(*run(frozen_step, tx, params, IDS[:500], state))
+        return ja.settle(*run(step, tx, params, IDS[50:100], state))[0]
+
+    inner = ja.adam(0.01)
+    assert error(train(row_step, ja.catch_up(inner)), train(dense_step, inner)) < 1e-4
+
+
+def test_goes_on_from_optaxs_state_only_once_it_is_converted():
+    peer, tx = optax.adamw(0.01, eps=1e-20, weight_decay=0.1), adamw()
+    params, state = run(dense_step, peer, {"table": TABLE}, IDS[:50])
+    for unconverted in state, state[0]:
+        with pytest.raises(TypeError, match="catch_up: `inner` must be jaxapply's AdamState, got"):
+            tx.init(params, inner=unconverted)
+    start = tx.init(params, inner=ja.AdamState(*state[0]))
+    actual, _ = ja.settle(*run(row_step, tx, params, IDS[50:100], start))
+    assert error(actual, run(dense_step, peer, params, IDS[50:100], state)[0]) < 1e-4
+
+
+def test_a_state_restored_without_a_target_is_refused(tmp_path):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", AROUND["clip"](adamw()).init(PARAMS))
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "run")
+    with pytest.raises(TypeError, match=r"settle: `opt_state` must .*as its target"):
+        ja.settle(PARAMS, restored)
+    with pytest.raises(TypeError, match=r"select_rows: `opt_state` must .*as its target"):
+        ja.select_rows(PARAMS, {"table": IDS[0]}, restored)
+
+
+def test_a_rate_that_rises_exponentially_needs_an_end():
+    rising, start = partial(optax.exponential_decay, 1e-7, 100, 1e6), {"table": TABLE}
+    with pytest.raises(ValueError, match=r"`learning_rate` must stay finite .*`end_value`"):
+        ja.catch_up(ja.momentum(rising()))
+    rate = rising(end_value=0.1)
+    actual, _ = ja.settle(*run(row_step, ja.catch_up(ja.momentum(rate)), start, IDS[:100]))
+    assert error(actual, run(dense_step, optax.sgd(rate, 0.9), start, IDS[:100])[0]) < 1e-4
+
+
+def test_the_warning_counts_weight_decay():
+    ja.catch_up(ja.adam(0.01, b1=0.99), 0.1)
+    with pytest.warns(UserWarning, match="lower .*`weight_decay`"):
+        ja.catch_up(ja.adam(0.01, b1=0.99), 0.9)
 
 
 def test_a_schedule_that_is_nan_after_the_run():
@@ -321,7 +385,7 @@ def test_state_of_other_parameters_is_refused():
             lambda: jax.jit(lambda x: ja.catch_up(ja.adam(eps=lambda count: x)).init(TABLE))(0.1),
             "`eps` must be a Python number or a schedule",
         ),
-        (lambda: ja.catch_up(ja.adam(eps=lambda t: 1e-3 / (t + 1))), "`eps` must .*no faster"),
+        (lambda: ja.catch_up(ja.adam(eps=lambda t: 1e-3 / (t + 1))), "`eps` .*0.0005 at count 1$"),
         (lambda: ja.catch_up(ja.adam(eps=lambda t: 1e-8 * (t + 1))), "`eps` must .*no faster"),
         (lambda: ja.catch_up(adamw()), "got a `catch_up` already"),
         (lambda: ja.catch_up(ja.adam(b1=0.99, b2=0.9)), "come to rest.*got 1.04"),
