@@ -99,14 +99,18 @@ class _Plan:
                 f"`1 - learning_rate * weight_decay`, can be at most {_SLOWEST}"
             )
             raise ValueError(checks.must(_OP, "tx", wanted, f"{self.slowest:.6g}"))
-        rates = _sampled("lr", partial(self._value, "lr", jnp.float32))
-        if self.pushes and np.isinf(rates[-1]):  # Then the tail's terms may never shrink.
-            wanted = (
-                "stay finite (hold a schedule constant once the run is over, as by `end_value`)"
-            )
-            raise ValueError(checks.must(_OP, "learning_rate", wanted, "one that overflows"))
         if self.pushes and self.decays["divides"]:
             self._check_epsilon()
+        if self.pushes and (_sampled("lr", self._rise) > 1e3).any():
+            wanted = "not soar (hold a rising schedule constant once the run is over)"
+            found = "one that rises a thousandfold, to over 1000, while a row is still moving"
+            raise ValueError(checks.must(_OP, "learning_rate", wanted, found))
+
+    def _rise(self, count: Array) -> Array:
+        """How much a large rate has grown within one tail, whose terms must shrink faster."""
+        counts = jnp.maximum(count - self._length(jnp.float32), 0), count
+        then, now = (jnp.abs(self._idle(jnp.float32, x).rate) for x in counts)
+        return jnp.where(then < 1e10, now / jnp.maximum(then, 1), 0)  # A slow rise overflows too.
 
     def _check_epsilon(self) -> None:
         """Refuses or warns where the closed form cannot follow it."""
@@ -183,9 +187,12 @@ class _Plan:
         """A fresh state, or one that goes on from `inner`, the state of a dense run."""
         if inner is None:
             inner = self.tx.init(params)
-        elif type(inner) is not (wanted := type(jax.eval_shape(self.tx.init, params))):
-            found = type(inner).__name__
-            raise TypeError(checks.must(_OP, "inner", f"be jaxapply's {wanted.__name__}", found))
+        else:
+            fresh = jax.eval_shape(self.tx.init, params)
+            found: Any = jax.tree.structure(inner)
+            if found != jax.tree.structure(fresh):
+                wanted = f"be jaxapply's {type(fresh).__name__}, with the slots that `tx` makes"
+                raise TypeError(checks.must(_OP, "inner", wanted, found))
         params = jax.tree.map(lambda x: checks.template(_OP, "params", x, "fc"), params)
         dtype = scalar_dtype(params)
         clocks = jnp.zeros((len(jax.tree.leaves(params)), CLOCK_SIZE), dtype)

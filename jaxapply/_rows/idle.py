@@ -166,7 +166,7 @@ def _nodes(op: str, opt_state: Any) -> tuple[list[Any], Any]:
     """Flattens `opt_state` down to the states of `catch_up`, which must still have their type."""
 
     def ends(node: Any) -> bool:
-        if isinstance(node, Mapping) and node.keys() == set(CatchUpState._fields):
+        if isinstance(node, Mapping) and node.keys() >= {"inner", "stamps", "clocks"}:
             wanted = "keep its types (restore a checkpoint with `tx.init(params)` as its target)"
             raise TypeError(checks.must(op, "opt_state", wanted, "a dict for a CatchUpState"))
         return is_state(node)
@@ -204,9 +204,9 @@ def settle(params: Tree, opt_state: optax.OptState) -> tuple[Tree, optax.OptStat
     """Brings every row that `catch_up` covers up to date. Returns `(params, opt_state)`.
 
     Call it before you evaluate or export the weights. It makes one pass over each table; to save
-    memory, call it in a `jit` that donates both arguments. Training may go on from the old pair
-    or the new one, with the same result. Do not mix settled weights with the old state, or the
-    reverse. To change the learning rate or to unfreeze a table, go on from the new pair.
+    memory, call it in a `jit` that donates both arguments. To change the learning rate or to
+    unfreeze a table, train on from the new pair. Otherwise the old pair gives the same result. Do
+    not mix settled weights with the old state, or the reverse.
 
     Args:
         params: The full parameters.

@@ -271,8 +271,8 @@ def test_a_settled_table_goes_on_after_it_was_frozen():
 def test_goes_on_from_optaxs_state_only_once_it_is_converted():
     peer, tx = optax.adamw(0.01, eps=1e-20, weight_decay=0.1), adamw()
     params, state = run(dense_step, peer, {"table": TABLE}, IDS[:50])
-    for unconverted in state, state[0]:
-        with pytest.raises(TypeError, match="catch_up: `inner` must be jaxapply's AdamState, got"):
+    for unconverted in state, state[0], ja.adam(amsgrad=True).init(params):
+        with pytest.raises(TypeError, match="catch_up: `inner` must be jaxapply's AdamState, with"):
             tx.init(params, inner=unconverted)
     start = tx.init(params, inner=ja.AdamState(*state[0]))
     actual, _ = ja.settle(*run(row_step, tx, params, IDS[50:100], start))
@@ -288,15 +288,33 @@ def test_a_state_restored_without_a_target_is_refused(tmp_path):
         ja.settle(PARAMS, restored)
     with pytest.raises(TypeError, match=r"select_rows: `opt_state` must .*as its target"):
         ja.select_rows(PARAMS, {"table": IDS[0]}, restored)
+    del restored[1]["decays"]  # NNX leaves out a field that is empty.
+    with pytest.raises(TypeError, match="as its target"):
+        ja.settle(PARAMS, restored)
 
 
 def test_a_rate_that_rises_exponentially_needs_an_end():
     rising, start = partial(optax.exponential_decay, 1e-7, 100, 1e6), {"table": TABLE}
-    with pytest.raises(ValueError, match=r"`learning_rate` must stay finite .*`end_value`"):
-        ja.catch_up(ja.momentum(rising()))
+    for rate in rising(), lambda t: rising()(t) * COSINE(t):  # They end as inf and as NaN.
+        with pytest.raises(ValueError, match=r"`learning_rate` must not soar \(hold"):
+            ja.catch_up(ja.momentum(rate))
     rate = rising(end_value=0.1)
     actual, _ = ja.settle(*run(row_step, ja.catch_up(ja.momentum(rate)), start, IDS[:100]))
     assert error(actual, run(dense_step, optax.sgd(rate, 0.9), start, IDS[:100])[0]) < 1e-4
+
+
+@each(
+    "inner",
+    [
+        ja.keras_momentum(optax.exponential_decay(1e-7, 100, 1e6)),  # Its slot holds the rate.
+        ja.adam(optax.exponential_decay(1e-3, 1000, 1.05)),
+        ja.adam(lambda t: 0.01 * (1 - t / 1000) ** 8),
+    ],
+)
+def test_a_harmless_rise_needs_no_end(inner):
+    start, ids = {"table": TABLE}, IDS[:100]
+    actual, _ = ja.settle(*run(row_step, ja.catch_up(inner), start, ids))
+    assert error(actual, run(dense_step, inner, start, ids)[0]) < 1e-4
 
 
 def test_the_warning_counts_weight_decay():
