@@ -1,5 +1,6 @@
 """Makes row steps follow the dense run of an optimizer."""
 
+import bisect
 import math
 import warnings
 from functools import partial
@@ -23,6 +24,8 @@ from .state import like
 _OP = "catch_up"
 _SLOWEST = 0.9999
 """The largest ratio of one idle step's length to the last one's. Its tail has 160,000 terms."""
+_HUGE = 1e10
+"""A rate that only a schedule without a limit reaches."""
 _COUNTS = np.geomspace(1, 2**31 - 1, 4096).astype(np.int32) - 1
 """The steps at which schedules are checked."""
 
@@ -101,16 +104,26 @@ class _Plan:
             raise ValueError(checks.must(_OP, "tx", wanted, f"{self.slowest:.6g}"))
         if self.pushes and self.decays["divides"]:
             self._check_epsilon()
-        if self.pushes and (_sampled("lr", self._rise) > 1e3).any():
-            wanted = "not soar (hold a rising schedule constant once the run is over)"
-            found = "one that rises a thousandfold, to over 1000, while a row is still moving"
-            raise ValueError(checks.must(_OP, "learning_rate", wanted, found))
+        if self.pushes:
+            self._check_rise()
 
-    def _rise(self, count: Array) -> Array:
-        """How much a large rate has grown within one tail, whose terms must shrink faster."""
-        counts = jnp.maximum(count - self._length(jnp.float32), 0), count
-        then, now = (jnp.abs(self._idle(jnp.float32, x).rate) for x in counts)
-        return jnp.where(then < 1e10, now / jnp.maximum(then, 1), 0)  # A slow rise overflows too.
+    def _check_rise(self) -> None:
+        """Refuses a rate that grows without limit, and too fast for a tail's terms to shrink."""
+
+        def rate(count: Array | int) -> Array:
+            return jnp.abs(self._idle(jnp.float32, jnp.int32(count)).rate)
+
+        usable = _sampled("lr", rate) < _HUGE
+        if usable.all():
+            return
+        with jax.ensure_compile_time_eval():  # The whole rise can lie between two samples.
+            counts = range(_COUNTS[usable.argmin()])
+            count = bisect.bisect(counts, False, key=lambda x: not rate(x) < _HUGE)
+            before = rate(max(count - self._length(jnp.float32), 0))
+            if rate(count) > 1e3 * before:  # A slow rise is harmless.
+                wanted = "not soar (hold a rising schedule constant once the run is over)"
+                found = f"one that passes {_HUGE:g} at count {count}"
+                raise ValueError(checks.must(_OP, "learning_rate", wanted, found))
 
     def _check_epsilon(self) -> None:
         """Refuses or warns where the closed form cannot follow it."""
@@ -187,12 +200,8 @@ class _Plan:
         """A fresh state, or one that goes on from `inner`, the state of a dense run."""
         if inner is None:
             inner = self.tx.init(params)
-        else:
-            fresh = jax.eval_shape(self.tx.init, params)
-            found: Any = jax.tree.structure(inner)
-            if found != jax.tree.structure(fresh):
-                wanted = f"be jaxapply's {type(fresh).__name__}, with the slots that `tx` makes"
-                raise TypeError(checks.must(_OP, "inner", wanted, found))
+        elif (found := _form(inner)) != (wanted := _form(jax.eval_shape(self.tx.init, params))):
+            raise TypeError(checks.must(_OP, "inner", f"be jaxapply's {wanted}", found))
         params = jax.tree.map(lambda x: checks.template(_OP, "params", x, "fc"), params)
         dtype = scalar_dtype(params)
         clocks = jnp.zeros((len(jax.tree.leaves(params)), CLOCK_SIZE), dtype)
@@ -253,6 +262,12 @@ class _Plan:
             clocks,
             jax.tree.map(jnp.full_like, state.decays, self.decays),
         )
+
+
+def _form(state: Any) -> str:
+    """The type of `state` and the fields that it uses, such as `AdamState(count, m, v)`."""
+    fields = [x for x in getattr(state, "_fields", ()) if getattr(state, x) is not None]
+    return type(state).__name__ + (f"({', '.join(fields)})" if fields else "")
 
 
 def _sampled(name: str, schedule: optax.Schedule) -> np.ndarray:

@@ -272,11 +272,22 @@ def test_goes_on_from_optaxs_state_only_once_it_is_converted():
     peer, tx = optax.adamw(0.01, eps=1e-20, weight_decay=0.1), adamw()
     params, state = run(dense_step, peer, {"table": TABLE}, IDS[:50])
     for unconverted in state, state[0], ja.adam(amsgrad=True).init(params):
-        with pytest.raises(TypeError, match="catch_up: `inner` must be jaxapply's AdamState, with"):
+        with pytest.raises(TypeError, match=r"`inner` must be jaxapply's AdamState\(count, m, v\)"):
             tx.init(params, inner=unconverted)
     start = tx.init(params, inner=ja.AdamState(*state[0]))
     actual, _ = ja.settle(*run(row_step, tx, params, IDS[50:100], start))
     assert error(actual, run(dense_step, peer, params, IDS[50:100], state)[0]) < 1e-4
+
+
+def test_goes_on_from_an_nnx_optimizer():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model, tx = nnx.Embed(6, 2, rngs=nnx.Rngs(0)), ja.catch_up(ja.momentum(1.0, 0.5))
+    start, grads = model.embedding[...], nnx.grad(lambda x: x.embedding[...].sum())(model)
+    dense = nnx.Optimizer(model, ja.momentum(1.0, 0.5), wrt=nnx.Param)
+    dense.update(model, grads)
+    tx = tx._replace(init=partial(tx.init, inner=nnx.as_pure(dense.opt_state)))
+    nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, grads)
+    np.testing.assert_allclose(model.embedding[...], start - 1 - 1.5, rtol=1e-6)
 
 
 def test_a_state_restored_without_a_target_is_refused(tmp_path):
@@ -295,7 +306,8 @@ def test_a_state_restored_without_a_target_is_refused(tmp_path):
 
 def test_a_rate_that_rises_exponentially_needs_an_end():
     rising, start = partial(optax.exponential_decay, 1e-7, 100, 1e6), {"table": TABLE}
-    for rate in rising(), lambda t: rising()(t) * COSINE(t):  # They end as inf and as NaN.
+    ends_as_nan, late = lambda t: rising()(t) * COSINE(t), rising(transition_begin=10**6)
+    for rate in rising(), ends_as_nan, late:
         with pytest.raises(ValueError, match=r"`learning_rate` must not soar \(hold"):
             ja.catch_up(ja.momentum(rate))
     rate = rising(end_value=0.1)
@@ -309,6 +321,7 @@ def test_a_rate_that_rises_exponentially_needs_an_end():
         ja.keras_momentum(optax.exponential_decay(1e-7, 100, 1e6)),  # Its slot holds the rate.
         ja.adam(optax.exponential_decay(1e-3, 1000, 1.05)),
         ja.adam(lambda t: 0.01 * (1 - t / 1000) ** 8),
+        ja.adam(optax.linear_schedule(0, 2000, 100)),
     ],
 )
 def test_a_harmless_rise_needs_no_end(inner):
