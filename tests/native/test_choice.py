@@ -36,6 +36,7 @@ def lowered(function, *arguments, **options):
     return jax.jit(function).trace(*arguments).lower(**options).as_text()
 
 
+@pytest.mark.slow
 @each(
     "case, dtype",
     [(x, "float32") for x in WITH_SLOTS + INDEXED]
@@ -208,6 +209,7 @@ assert "llvmlite" in sys.modules and set(np.asarray(var).tolist()) == {0.25}
 """
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_serves_another_process_with_a_pool_of_one(tmp_path):
     environment = os.environ | {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),

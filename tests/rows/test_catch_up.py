@@ -90,6 +90,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @each("name", CASES)
 def test_follows_the_dense_run(name):
     make, rate, weight_decay = CASES[name]
@@ -353,6 +354,7 @@ def test_a_leaf_without_a_gradient_stays_frozen():
     np.testing.assert_allclose(settled["table"], [0.999, 0.989, 0.999, 0.999], 1e-6)
 
 
+@pytest.mark.slow
 @each("kind", ["Auto", "Explicit"])
 @each("make", [ja.adam, ja.rowwise_adagrad])
 def test_split_by_rows(kind, make):

@@ -75,6 +75,7 @@ def traffic(program):
     return sum(math.prod(map(int, filter(None, x.split(",")))) for x in shapes) / (BATCH * WIDTH)
 
 
+@pytest.mark.slow
 @each("kind", ["Auto", "Explicit"])
 def test_split_by_columns_more_devices_cost_each_of_them_no_more(kind):
     few, many = (run(ADAM, kind, devices, COLUMNS) for devices in (2, 8))
@@ -86,6 +87,7 @@ def traffic_without_slots():
     return run(optax.sgd(0.1), "Explicit", 4, ROWS)[0]
 
 
+@pytest.mark.slow
 @each(
     "tx",
     [optax.adam(0.1), ja.ftrl(0.1), ja.rowwise_adagrad(0.1), ja.catch_up(ja.adam(0.1), 0.1)],
