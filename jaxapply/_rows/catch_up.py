@@ -25,8 +25,9 @@ _OP = "catch_up"
 _SLOWEST = 0.9999
 """The largest ratio of one idle step's length to the last one's. Its tail has 160,000 terms."""
 _HUGE = 1e10
-"""A rate that only a schedule without a limit reaches."""
-_COUNTS = np.geomspace(1, 2**31 - 1, 4096).astype(np.int32) - 1
+"""A rate that no run uses. A schedule that reaches it was meant to stop earlier."""
+_FOREVER = 2**31 - 1
+_COUNTS = np.geomspace(1, _FOREVER, 4096).astype(np.int32) - 1
 """The steps at which schedules are checked."""
 
 
@@ -87,11 +88,15 @@ class _Plan:
                 raise _injected(name)
         jax.eval_shape(self._read_decays, jnp.int32(0))
 
-        share = _sampled("lr", partial(self._share, jnp.float32))
+        last, climbs = _last_usable(partial(self._value, "lr", jnp.float32))
+        self.end = _FOREVER if climbs else last
+        share = _sampled("lr", partial(self._share, jnp.float32), np.minimum(_COUNTS, self.end))
         peak = float(np.max(share, initial=0, where=np.isfinite(share)))
         if peak >= 1:
             wanted = "be below 1 at every step (hold a schedule constant once the run is over)"
-            raise ValueError(checks.must(_OP, "learning_rate * weight_decay", wanted, peak))
+            i = (share >= 1).argmax()
+            found = f"{share[i]:.3g} at count {_COUNTS[i]}"
+            raise ValueError(checks.must(_OP, "learning_rate * weight_decay", wanted, found))
 
         self.pushes = max(self.decays["pushes"].values(), default=0.0)
         self.root = math.sqrt(max(self.decays["divides"].values(), default=1.0))
@@ -104,26 +109,22 @@ class _Plan:
             raise ValueError(checks.must(_OP, "tx", wanted, f"{self.slowest:.6g}"))
         if self.pushes and self.decays["divides"]:
             self._check_epsilon()
-        if self.pushes:
-            self._check_rise()
+        if self.pushes and climbs:
+            self._check_rise(np.minimum(_COUNTS, last))
 
-    def _check_rise(self) -> None:
+    def _check_rise(self, now: np.ndarray) -> None:
         """Refuses a rate that grows without limit, and too fast for a tail's terms to shrink."""
-
-        def rate(count: Array | int) -> Array:
-            return jnp.abs(self._idle(jnp.float32, jnp.int32(count)).rate)
-
-        usable = _sampled("lr", rate) < _HUGE
-        if usable.all():
-            return
-        with jax.ensure_compile_time_eval():  # The whole rise can lie between two samples.
-            counts = range(_COUNTS[usable.argmin()])
-            count = bisect.bisect(counts, False, key=lambda x: not rate(x) < _HUGE)
-            before = rate(max(count - self._length(jnp.float32), 0))
-            if rate(count) > 1e3 * before:  # A slow rise is harmless.
-                wanted = "not soar (hold a rising schedule constant once the run is over)"
-                found = f"one that passes {_HUGE:g} at count {count}"
-                raise ValueError(checks.must(_OP, "learning_rate", wanted, found))
+        then = np.maximum(now - self._length(jnp.float32), 10)  # A warm-up may start from zero.
+        rates, earlier = (
+            np.abs(_sampled("lr", lambda count: self._idle(jnp.float32, count).rate, counts))
+            for counts in (now, then)
+        )
+        last_fall = np.flatnonzero(rates[1:] < rates[:-1]).max(initial=0)
+        soars = rates > 1e3 * np.maximum(earlier, rates[: last_fall + 1].max())
+        if soars.any():
+            wanted = "not soar (hold a rising schedule constant once the run is over)"
+            found = f"one that has no limit, and rises a thousandfold by count {now[soars][0]}"
+            raise ValueError(checks.must(_OP, "learning_rate", wanted, found))
 
     def _check_epsilon(self) -> None:
         """Refuses or warns where the closed form cannot follow it."""
@@ -176,7 +177,7 @@ class _Plan:
         if not self.pushes:
             return 0.0, 0.0, 0.0, 0.0
         later = jnp.arange(self._length(dtype), dtype=jnp.int32)
-        counts = count + jnp.minimum(later, np.int32(2**31 - 1) - count)
+        counts = count + jnp.minimum(later, np.int32(_FOREVER) - count)
         idle = jax.vmap(partial(self._idle, dtype))(counts)
 
         def powers(x: float) -> Array:
@@ -188,7 +189,7 @@ class _Plan:
         if self.decays_weights:
             shares = jax.vmap(partial(self._share, dtype))(counts)
             terms *= jnp.exp(-jnp.cumsum(jnp.log1p(-shares)))
-        terms = jnp.where(jnp.isfinite(terms), terms, 0)  # A schedule may end with the run.
+        terms = jnp.where(jnp.isfinite(terms) & (counts <= self.end), terms, 0)
         if not self.decays["divides"]:
             return terms.sum(), 0.0, 0.0, 0.0
         sizes, epsilons = jnp.abs(terms), idle.epsilon.astype(dtype)
@@ -200,8 +201,8 @@ class _Plan:
         """A fresh state, or one that goes on from `inner`, the state of a dense run."""
         if inner is None:
             inner = self.tx.init(params)
-        elif (found := _form(inner)) != (wanted := _form(jax.eval_shape(self.tx.init, params))):
-            raise TypeError(checks.must(_OP, "inner", f"be jaxapply's {wanted}", found))
+        else:
+            _check_inner(inner, jax.eval_shape(self.tx.init, params))
         params = jax.tree.map(lambda x: checks.template(_OP, "params", x, "fc"), params)
         dtype = scalar_dtype(params)
         clocks = jnp.zeros((len(jax.tree.leaves(params)), CLOCK_SIZE), dtype)
@@ -264,18 +265,43 @@ class _Plan:
         )
 
 
+def _check_inner(inner: Any, fresh: Any) -> None:
+    """Compares shapes and not structures, because NNX wraps each array in a variable."""
+    if _form(inner) != _form(fresh):
+        raise TypeError(checks.must(_OP, "inner", f"be jaxapply's {_form(fresh)}", _form(inner)))
+    for name, *both in zip(fresh._fields, inner, fresh, strict=True):
+        found, wanted = ([np.shape(x) for x in jax.tree.leaves(field)] for field in both)
+        if found != wanted:
+            text = f"belong to `params`, with shapes {wanted} (pass only the leaves that it covers)"
+            raise ValueError(checks.must(_OP, f"inner.{name}", text, f"shapes {found}"))
+
+
 def _form(state: Any) -> str:
     """The type of `state` and the fields that it uses, such as `AdamState(count, m, v)`."""
     fields = [x for x in getattr(state, "_fields", ()) if getattr(state, x) is not None]
     return type(state).__name__ + (f"({', '.join(fields)})" if fields else "")
 
 
-def _sampled(name: str, schedule: optax.Schedule) -> np.ndarray:
+def _sampled(name: str, schedule: optax.Schedule, counts: np.ndarray = _COUNTS) -> np.ndarray:
     with jax.ensure_compile_time_eval():
-        values = checks.concrete(jax.jit(jax.vmap(schedule))(_COUNTS))
+        values = checks.concrete(jax.jit(jax.vmap(schedule))(counts))
     if values is None:
         raise _injected(name)
     return values
+
+
+def _last_usable(rate: optax.Schedule) -> tuple[int, bool]:
+    """The last count before `rate` is huge or NaN, and whether it climbs there.
+
+    A rate that jumps there has ended: it is undefined after the run, or overflows int32.
+    """
+    usable = np.abs(_sampled("lr", rate)) < _HUGE
+    if usable.all() or not usable[0]:
+        return _FOREVER, False
+    with jax.ensure_compile_time_eval():  # The whole climb can lie between two samples.
+        counts = range(_COUNTS[usable.argmin()])
+        last = bisect.bisect(counts, False, key=lambda x: not abs(rate(jnp.int32(x))) < _HUGE) - 1
+        return last, bool(abs(rate(jnp.int32(last))) > math.sqrt(_HUGE))
 
 
 def _injected(name: str) -> TypeError:

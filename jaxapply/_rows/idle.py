@@ -167,7 +167,10 @@ def _nodes(op: str, opt_state: Any) -> tuple[list[Any], Any]:
 
     def ends(node: Any) -> bool:
         if isinstance(node, Mapping) and node.keys() >= {"inner", "stamps", "clocks"}:
-            wanted = "keep its types (restore a checkpoint with `tx.init(params)` as its target)"
+            wanted = (
+                "keep its types (restore a checkpoint with `tx.init(params)` as its target, and "
+                "read an NNX optimizer with `nnx.as_pure(optimizer.opt_state)`)"
+            )
             raise TypeError(checks.must(op, "opt_state", wanted, "a dict for a CatchUpState"))
         return is_state(node)
 

@@ -286,9 +286,18 @@ def test_goes_on_from_an_nnx_optimizer():
     start, grads = model.embedding[...], nnx.grad(lambda x: x.embedding[...].sum())(model)
     dense = nnx.Optimizer(model, ja.momentum(1.0, 0.5), wrt=nnx.Param)
     dense.update(model, grads)
-    tx = tx._replace(init=partial(tx.init, inner=nnx.as_pure(dense.opt_state)))
-    nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, grads)
-    np.testing.assert_allclose(model.embedding[...], start - 1 - 1.5, rtol=1e-6)
+    optimizer, params = nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.as_pure(nnx.state(model))
+    state = tx.init(params, inner=nnx.as_pure(dense.opt_state))
+    nnx.update(optimizer.opt_state, nnx.state(state))
+    rows = ja.select_rows(params, {"embedding": [0]}, state := nnx.as_pure(optimizer.opt_state))
+    end, _ = ja.settle(*ja.update_rows(tx, optax.tree.ones_like(rows.params), state, params, rows))
+    np.testing.assert_allclose((start - end["embedding"])[:2, 0], [1 + 1.5, 1 + 0.5], rtol=1e-6)
+
+
+@each("other", [{"table": TABLE}, PARAMS | {"table": TABLE[:5]}], ids=["fewer", "shorter"])
+def test_the_dense_state_of_other_parameters_is_refused(other):
+    with pytest.raises(ValueError, match=r"`inner.m` must belong to `params`.*\(600, 2\)"):
+        adamw().init(PARAMS, inner=ja.adam().init(other))
 
 
 def test_a_state_restored_without_a_target_is_refused(tmp_path):
@@ -322,6 +331,7 @@ def test_a_rate_that_rises_exponentially_needs_an_end():
         ja.keras_momentum(optax.exponential_decay(1e-7, 100, 1e6)),  # Its slot holds the rate.
         ja.adam(optax.exponential_decay(1e-3, 1000, 1.05)),
         ja.adam(lambda t: 0.01 * (1 - t / 1000) ** 8),
+        ja.adam(lambda t: 0.01 * jnp.minimum(t // 20 / 5, 1) * (1 - t / 2000) ** 2, b1=0.99),
         ja.adam(optax.linear_schedule(0, 2000, 100)),
     ],
 )
@@ -329,6 +339,25 @@ def test_a_harmless_rise_needs_no_end(inner):
     start, ids = {"table": TABLE}, IDS[:100]
     actual, _ = ja.settle(*run(row_step, ja.catch_up(inner), start, ids))
     assert error(actual, run(dense_step, inner, start, ids)[0]) < 1e-4
+
+
+@each("momentum, steps, power", [(0.99, 100, 4), (0.99, 300, 8), (0.9, 30, 8)])
+def test_a_polynomial_that_soars_after_the_run_needs_an_end(momentum, steps, power):
+    with pytest.raises(ValueError, match="`learning_rate` must not soar"):
+        ja.catch_up(ja.momentum(lambda t: 0.01 * (1 - t / steps) ** power, momentum))
+
+
+@each("weight_decay", [0, 0.1])
+@each(
+    "factor",
+    [lambda t: 0.95 ** (t * 256 / 50_000), lambda t: 0.5 ** (t * 2**24 / 4e7)],
+    ids=["late, to infinity", "at step 128, to 1e16"],
+)
+def test_a_schedule_may_overflow_int32_after_the_run(factor, weight_decay):
+    start, ids, rate = {"table": TABLE}, IDS[:100], lambda t: 0.01 * factor(t)
+    actual, _ = ja.settle(*run(row_step, ja.catch_up(ja.momentum(rate), weight_decay), start, ids))
+    expected, _ = run(dense_step, with_decay(ja.momentum, rate, weight_decay), start, ids)
+    assert error(actual, expected) < 1e-4
 
 
 def test_the_warning_counts_weight_decay():
@@ -423,7 +452,7 @@ def test_state_of_other_parameters_is_refused():
         (lambda: ja.catch_up(adamw()), "got a `catch_up` already"),
         (lambda: ja.catch_up(ja.adam(b1=0.99, b2=0.9)), "come to rest.*got 1.04"),
         (lambda: ja.catch_up(ja.momentum(STEPPED, 0.99), 10), "come to rest.*got 1.02"),
-        (lambda: ja.catch_up(ja.adagrad(1.0), 1.0), "must be below 1"),
+        (lambda: ja.catch_up(ja.adagrad(1.0), 1.0), "must be below 1.*got 1 at count 0"),
         (lambda: ja.catch_up(ja.adam(lambda t: (1 - t / 99) ** 2), 0.1), "hold a schedule const"),
         (lambda: ja.catch_up(ja.adam(), -1), "`weight_decay` must be non-negative"),
     ],
