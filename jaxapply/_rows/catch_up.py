@@ -1,6 +1,5 @@
 """Makes row steps follow the dense run of an optimizer."""
 
-import bisect
 import math
 import warnings
 from functools import partial
@@ -17,18 +16,13 @@ from .._core.numerics import divide, scalar_dtype, wide
 from .._core.rule import Idle
 from .._core.transform import Transform, hyper, per_row
 from .._core.types import ScalarOrSchedule, Tree
-from . import bend
+from . import bend, schedules
 from .idle import CLOCK_SIZE, STAMP_SIZE, CatchUpState, split, stamp, tick, with_slots
 from .state import like
 
 _OP = "catch_up"
 _SLOWEST = 0.9999
 """The largest ratio of one idle step's length to the last one's. Its tail has 160,000 terms."""
-_HUGE = 1e10
-"""A rate that no run uses. A schedule that reaches it was meant to stop earlier."""
-_FOREVER = 2**31 - 1
-_COUNTS = np.geomspace(1, _FOREVER, 4096).astype(np.int32) - 1
-"""The steps at which schedules are checked."""
 
 
 class Echo(NamedTuple):
@@ -85,18 +79,12 @@ class _Plan:
         self.decays_weights = callable(weight_decay) or checks.concrete(weight_decay) != 0
         for name, value in self.hypers.items():
             if isinstance(value, Array):
-                raise _injected(name)
+                raise schedules.injected(name)
         jax.eval_shape(self._read_decays, jnp.int32(0))
 
-        last, climbs = _last_usable(partial(self._value, "lr", jnp.float32))
-        self.end = _FOREVER if climbs else last
-        share = _sampled("lr", partial(self._share, jnp.float32), np.minimum(_COUNTS, self.end))
-        peak = float(np.max(share, initial=0, where=np.isfinite(share)))
-        if peak >= 1:
-            wanted = "be below 1 at every step (hold a schedule constant once the run is over)"
-            i = (share >= 1).argmax()
-            found = f"{share[i]:.3g} at count {_COUNTS[i]}"
-            raise ValueError(checks.must(_OP, "learning_rate * weight_decay", wanted, found))
+        last, climbs = schedules.last_usable(partial(self._value, "lr", jnp.float32))
+        self.end = schedules.FOREVER if climbs else last
+        peak = schedules.peak_share(partial(self._share, jnp.float32), self.end)
 
         self.pushes = max(self.decays["pushes"].values(), default=0.0)
         self.root = math.sqrt(max(self.decays["divides"].values(), default=1.0))
@@ -107,37 +95,14 @@ class _Plan:
                 f"`1 - learning_rate * weight_decay`, can be at most {_SLOWEST}"
             )
             raise ValueError(checks.must(_OP, "tx", wanted, f"{self.slowest:.6g}"))
+        idle = partial(self._idle, jnp.float32)
         if self.pushes and self.decays["divides"]:
-            self._check_epsilon()
+            self._warn_about(schedules.final_epsilon(lambda count: idle(count).epsilon))
         if self.pushes and climbs:
-            self._check_rise(np.minimum(_COUNTS, last))
+            schedules.check_rise(lambda count: idle(count).rate, last, self._length(jnp.float32))
 
-    def _check_rise(self, now: np.ndarray) -> None:
-        """Refuses a rate that grows without limit, and too fast for a tail's terms to shrink."""
-        then = np.maximum(now - self._length(jnp.float32), 10)  # A warm-up may start from zero.
-        rates, earlier = (
-            np.abs(_sampled("lr", lambda count: self._idle(jnp.float32, count).rate, counts))
-            for counts in (now, then)
-        )
-        last_fall = np.flatnonzero(rates[1:] < rates[:-1]).max(initial=0)
-        soars = rates > 1e3 * np.maximum(earlier, rates[: last_fall + 1].max())
-        if soars.any():
-            wanted = "not soar (hold a rising schedule constant once the run is over)"
-            found = f"one that has no limit, and rises a thousandfold by count {now[soars][0]}"
-            raise ValueError(checks.must(_OP, "learning_rate", wanted, found))
-
-    def _check_epsilon(self) -> None:
-        """Refuses or warns where the closed form cannot follow it."""
-        values = _sampled("eps", lambda count: self._idle(jnp.float32, count).epsilon)
-        steady = values / np.sqrt(_COUNTS + 1.0)
-        rises = values >= 0.99 * np.maximum.accumulate(values)
-        fine = rises & (steady <= 1.01 * np.minimum.accumulate(steady))
-        if not fine.all():
-            wanted = "be non-negative, and constant or rising no faster than `sqrt(count + 1)`"
-            i = fine.argmin()
-            found = f"{values[0]:.3g} at first and {values[i]:.3g} at count {_COUNTS[i]}"
-            raise ValueError(checks.must(_OP, "eps", wanted, found))
-        error = bend.largest_error(self.slowest, self.root, values[-1], self._length(jnp.float32))
+    def _warn_about(self, epsilon: float) -> None:
+        error = bend.largest_error(self.slowest, self.root, epsilon, self._length(jnp.float32))
         if error > 1e-3:
             warnings.warn(
                 f"{_OP}: with these settings, a row's missed steps can differ from dense ones by "
@@ -177,7 +142,7 @@ class _Plan:
         if not self.pushes:
             return 0.0, 0.0, 0.0, 0.0
         later = jnp.arange(self._length(dtype), dtype=jnp.int32)
-        counts = count + jnp.minimum(later, np.int32(_FOREVER) - count)
+        counts = count + jnp.minimum(later, np.int32(schedules.FOREVER) - count)
         idle = jax.vmap(partial(self._idle, dtype))(counts)
 
         def powers(x: float) -> Array:
@@ -280,34 +245,3 @@ def _form(state: Any) -> str:
     """The type of `state` and the fields that it uses, such as `AdamState(count, m, v)`."""
     fields = [x for x in getattr(state, "_fields", ()) if getattr(state, x) is not None]
     return type(state).__name__ + (f"({', '.join(fields)})" if fields else "")
-
-
-def _sampled(name: str, schedule: optax.Schedule, counts: np.ndarray = _COUNTS) -> np.ndarray:
-    with jax.ensure_compile_time_eval():
-        values = checks.concrete(jax.jit(jax.vmap(schedule))(counts))
-    if values is None:
-        raise _injected(name)
-    return values
-
-
-def _last_usable(rate: optax.Schedule) -> tuple[int, bool]:
-    """The last count before `rate` is huge or NaN, and whether it climbs there.
-
-    A rate that jumps there has ended: it is undefined after the run, or overflows int32.
-    """
-    usable = np.abs(_sampled("lr", rate)) < _HUGE
-    if usable.all() or not usable[0]:
-        return _FOREVER, False
-    with jax.ensure_compile_time_eval():  # The whole climb can lie between two samples.
-        counts = range(_COUNTS[usable.argmin()])
-        last = bisect.bisect(counts, False, key=lambda x: not abs(rate(jnp.int32(x))) < _HUGE) - 1
-        return last, bool(abs(rate(jnp.int32(last))) > math.sqrt(_HUGE))
-
-
-def _injected(name: str) -> TypeError:
-    wanted = (
-        "be a Python number or a schedule of the step alone, since a row's future steps must be "
-        "known (`optax.inject_hyperparams` and other values set at run time cannot be followed)"
-    )
-    name = {"lr": "learning_rate", "epsilon": "eps"}.get(name, name)
-    return TypeError(checks.must(_OP, name, wanted, "a JAX array"))
