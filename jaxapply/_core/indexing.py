@@ -1,14 +1,11 @@
 """Reads and writes rows of a table, on one device or sharded over many."""
 
-from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
-
-from .. import _native
 
 Index: TypeAlias = tuple[Array, ...]
 """One int32 vector for each leading axis of a table. An entry of -1 addresses nothing."""
@@ -29,10 +26,10 @@ def replicate(x: Array, table: Array) -> Array:
 def by_columns(rows: Array, table: Array) -> Array:
     """Like `replicate` for a batch of rows, but each row stays split as those of `table` are."""
     free = [PartitionSpec.UNCONSTRAINED] * (rows.ndim - 1)
-    return _constrain(rows, table, _columns(table), PartitionSpec(None, *free))
+    return _constrain(rows, table, columns(table), PartitionSpec(None, *free))
 
 
-def _columns(table: Array) -> PartitionSpec:
+def columns(table: Array) -> PartitionSpec:
     return PartitionSpec(None, *tuple(jax.typeof(table).sharding.spec)[1:])
 
 
@@ -66,45 +63,20 @@ def vary_like(x: Array, *models: Array) -> Array:
 
 def take(table: Array, index: Index) -> Array:
     """The rows at `index`, replicated. An entry that addresses nothing reads some row."""
-    return replicate(_read(table, index, PartitionSpec(), mode="clip"), table)
+    return replicate(read(table, index, PartitionSpec(), mode="clip"), table)
 
 
 def put(table: Array, index: Index, rows: Array, how: str = "set") -> Array:
     """The table with `rows` written at `index` by `how`, a method of `Array.at`."""
-    return _write(table, index, replicate(rows, table), how)
+    return written(table, index, replicate(rows, table), how)
 
 
-@partial(jax.jit, static_argnums=2)
-def take_or_zero(table: Array, ids: Array, depth: int = 1) -> Array:
-    """The rows at `ids`, which count through the first `depth` axes, and zeros for -1."""
-
-    def plain(table: Array, ids: Array) -> Array:
-        flat = jax.lax.collapse(table, 0, depth)
-        return by_columns(_read(flat, (ids,), _columns(flat), mode="fill", fill_value=0), flat)
-
-    return _native.take(plain, table, ids)
-
-
-@jax.jit
-def put_distinct(table: Array, ids: Array, rows: Array, *readers: Array) -> Array:
-    """The table with `rows` at `ids`, which differ or are -1. `readers` were taken from it."""
-
-    def plain(table: Array, ids: Array, rows: Array) -> Array:
-        ids = jnp.where(ids < 0, ~jnp.arange(ids.size, dtype=ids.dtype), ids)  # Now all differ.
-        flat = jax.lax.collapse(table, 0, table.ndim - rows.ndim + 1)
-        return _write(flat, (ids,), by_columns(rows, flat), "set", unique_indices=True).reshape(
-            table.shape
-        )
-
-    return _native.put(plain, table, ids, rows.astype(table.dtype), *readers)
-
-
-def _read(table: Array, index: Index, spec: PartitionSpec, **options: Any) -> Array:
+def read(table: Array, index: Index, spec: PartitionSpec, **options: Any) -> Array:
     sharding = _out_sharding(table, spec)
     return table.at[index].get(wrap_negative_indices=False, out_sharding=sharding, **options)
 
 
-def _write(table: Array, index: Index, rows: Array, how: str, **options: Any) -> Array:
+def written(table: Array, index: Index, rows: Array, how: str, **options: Any) -> Array:
     def write(table: Array, index: Index, rows: Array) -> Array:
         method = getattr(table.at[index], how)
         return method(rows, mode="drop", wrap_negative_indices=False, **options)

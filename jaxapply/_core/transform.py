@@ -11,7 +11,7 @@ import optax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .._native import fuse
+from .._native import fuse_with_extras
 from . import checks
 from .numerics import scalar_dtype, wide
 from .rule import Flags, Idle, Rule
@@ -209,5 +209,5 @@ def _kernel(
     # So a native loop pays only where XLA would copy, as it does when a stored slot is rounded.
     old = [slots for _, slots, _ in leaves]
     copies = rule.entangled or any(x.dtype != wide(x.dtype) for x in jax.tree.leaves(old))
-    slots, updates = fuse(step, old) if copies else step(old)
+    slots, updates = fuse_with_extras(step, old) if copies else step(old)
     return count, [(update, *new) for update, new in zip(updates, slots, strict=True)]

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from .. import _native
-from .indexing import Index, put, put_distinct, take, take_or_zero, vary_like
+from .indexing import Index, put, take, vary_like
 from .numerics import wide
 from .repeats import distinct, leaders
+from .rows import put_distinct, sums, take_or_zero
 
 RowStep = Callable[[Sequence[Array], Array], Sequence[Array]]
 """From rows of each table and an operand for each row, the new rows."""
@@ -56,9 +57,9 @@ def natively(
             ids = jnp.where((ids < 0) | (column < 0), -1, ids * length + column)
         if summed:
             ids, places = distinct(ids, len(ids))
-            operands = _sums(operands, places)
+            operands = sums(operands, places, len(ids))
         new = step(*settings, [take_or_zero(table, ids, depth) for table in tables], operands)
-        return [put_distinct(table, ids, x) for table, x in zip(tables, new, strict=True)]
+        return put_distinct(tables, ids, new)
 
     if depth > 1 and math.prod(shape[:depth]) >= 2**31:
         return plain(tables, index, *others)

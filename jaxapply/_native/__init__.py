@@ -15,7 +15,7 @@ else. This package knows jaxprs, and nothing of optimizers.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,11 +26,22 @@ from .calls import gathering
 from .fusion import with_loops
 from .primitive import eager, either, may_apply
 
-__all__ = ["distinct", "eager", "fuse", "in_order", "mask", "put", "take"]
+__all__ = ["distinct", "eager", "fuse", "fuse_with_extras", "in_order", "mask", "put", "take"]
 
 
-def fuse(step: Callable[[Any], Any], state: Any) -> Any:
-    """`step(state)`, whose leading leaves are the new values of the leaves of `state`."""
+State = TypeVar("State")
+Extras = TypeVar("Extras")
+
+
+def fuse(step: Callable[[State], State], state: State) -> State:
+    """`step(state)`, whose leaves are written over those of `state`."""
+    return fuse_with_extras(lambda state: (step(state), None), state)[0]
+
+
+def fuse_with_extras(
+    step: Callable[[State], tuple[State, Extras]], state: State
+) -> tuple[State, Extras]:
+    """Like `fuse`, for a step that has other results too."""
     old, with_arrays = _split(state)
     if not may_apply(list(old.values())):
         return step(state)

@@ -11,7 +11,8 @@ import jax
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from .._core.indexing import by_columns, narrow, put_distinct, shard_like, take_or_zero
+from .._core.indexing import by_columns, narrow, shard_like
+from .._core.rows import put_distinct, take_or_zero
 
 
 class Place:
@@ -48,7 +49,7 @@ class Place:
         """The table with new rows."""
         if self._dealt:
             return _put(table, self.origins, rows)
-        return put_distinct(table, self.origins, rows, *self._readers)
+        return put_distinct([table], self.origins, [rows], self._readers)[0]
 
     def spread(self, rows: Array) -> Array:
         """A small table, such as a gradient, laid out like the rows from `take`."""
@@ -84,7 +85,13 @@ def _take(table: Array, origins: Array) -> Array:
 
 @jax.jit
 def _put(table: Array, origins: Array, rows: Array) -> Array:
-    return _on_each(put_distinct, _spec(table), table, origins, shard_like(rows, table))
+    return _on_each(
+        lambda t, i, r: put_distinct([t], i, [r])[0],
+        _spec(table),
+        table,
+        origins,
+        shard_like(rows, table),
+    )
 
 
 @jax.jit

@@ -12,9 +12,10 @@ from jax import Array
 from jax.tree_util import GetAttrKey, keystr
 
 from .._core import checks
-from .._core.indexing import narrow, replicate, shard_like, take_or_zero
+from .._core.indexing import narrow, replicate, shard_like
 from .._core.numerics import along_rows
 from .._core.repeats import distinct
+from .._core.rows import take_or_zero
 from .._core.types import DType, Tree
 from .._native import fuse, mask
 from .devices import Place, is_split

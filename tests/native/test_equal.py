@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from jaxapply._core.indexing import put_distinct, take_or_zero
 from jaxapply._core.repeats import distinct
+from jaxapply._core.rows import put_distinct, take_or_zero
 from jaxapply._native import fuse
 
 pytestmark = native_only
@@ -208,7 +208,7 @@ def test_rows_are_gathered_and_updated_as_numpy_would(width, dtype):
     @jax.jit
     def step(table, ids):
         def double(table):
-            return put_distinct(table, ids, 2 * take_or_zero(table, ids))
+            return put_distinct([table], ids, [2 * take_or_zero(table, ids)])[0]
 
         return take_or_zero(table, ids), fuse(double, table)
 
@@ -232,7 +232,7 @@ def test_one_loop_steps_tables_of_several_widths_that_read_one_another(row):
     def step(tables, ids):
         def update(tables):
             new = new_rows(*(take_or_zero(x, ids) for x in tables))
-            return [put_distinct(table, ids, x) for table, x in zip(tables, new, strict=True)]
+            return put_distinct(tables, ids, new)
 
         return fuse(update, tables)
 
@@ -256,7 +256,7 @@ def test_a_value_equals_its_own_maximum_even_if_it_is_written_twice(score, on_ro
     @jax.jit
     def step(x, ids):
         if on_rows:
-            return fuse(lambda x: put_distinct(x, ids, below(take_or_zero(x, ids))), x)
+            return fuse(lambda x: put_distinct([x], ids, [below(take_or_zero(x, ids))])[0], x)
         return fuse(lambda both: (below(both[0]), both[0] + both[1]), (x, x))[0]
 
     for x in np.float32(np.random.RandomState(0).rand(8, 20, 99)):

@@ -1,0 +1,124 @@
+"""Flattens a jaxpr. This is the one place that knows how the versions of JAX differ."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from jax.extend import core
+
+Var: TypeAlias = core.Var
+Equation: TypeAlias = core.JaxprEqn
+
+# The primitives that only call a jaxpr, each with the parameter that holds it.
+_CALLS = {
+    **dict.fromkeys(("jit", "remat2", "checkpoint", "native"), "jaxpr"),
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "closed_call"), "call_jaxpr"),
+}
+
+
+def shape(var: Any) -> tuple[int, ...]:
+    """The shape of a variable. A token has none, and counts as a scalar."""
+    return getattr(var.aval, "shape", ())
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr without the values of its constants, and those values."""
+    # JAX 0.10 has a class for each kind, and later versions have one for both.
+    inner = jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
+    return inner, getattr(jaxpr, "consts", ())
+
+
+def body(equation: Equation) -> Any:
+    """The jaxpr that an equation stands for, if it is no more than a call. Otherwise None."""
+    key = _CALLS.get(equation.primitive.name)
+    return equation.params[key] if key else None
+
+
+def inner_jaxprs(equation: Equation) -> list[Any]:
+    """Every jaxpr among an equation's parameters, without its constants."""
+    return list(core.jaxprs_in_params(equation.params))
+
+
+def scan_counts(equation: Equation) -> tuple[int, int]:
+    """How many of a scan's operands are constant, and how many after those are carried."""
+    if "num_carry" in equation.params:
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constant, carried, _ = equation.params["ft_in"].unpack()
+    return len(constant), len(carried)
+
+
+def bind(equation: Equation, *operands: Any, **changes: Any) -> list[Any]:
+    """The results of an equation on these operands, with `changes` to its parameters."""
+    params = equation.primitive.get_bind_params(equation.params | changes)
+    with equation.ctx.manager:
+        results = equation.primitive.bind(*operands, **params)
+    return results if equation.primitive.multiple_results else [results]
+
+
+def reachable(starts: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    """`starts`, and all that can be reached from them, nearest first."""
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for item in found:
+        for x in neighbours(item):
+            if x not in seen:
+                seen.add(x)
+                found.append(x)
+    return found
+
+
+class Flat:
+    """A jaxpr as one list of equations, with no literals and no dead code.
+
+    `expand` gives the jaxpr that takes the place of an equation, or None to keep the equation.
+
+    Attributes:
+        constants: The value of each variable that stands for a literal or a constant.
+        maker: The equation that computes each of the other variables, apart from the inputs.
+        position: The order in which those are computed.
+    """
+
+    def __init__(self, jaxpr: Any, expand: Callable[[Equation], Any] = body) -> None:
+        self.constants: dict[Var, Any] = {}
+        self.equations: list[Equation] = []
+        self.inputs = [core.Var(x.aval) for x in opened(jaxpr)[0].invars]
+        self.outputs = self._inline(jaxpr, self.inputs, expand)
+        self.equations = _live(self.equations, self.outputs)
+        self.maker = {x: equation for equation in self.equations for x in equation.outvars}
+        self.position = {x: i for i, x in enumerate(self.maker)}
+
+    def operands(self, var: Var) -> Sequence[Any]:
+        return self.maker[var].invars if var in self.maker else ()
+
+    def _inline(
+        self, closed: Any, inputs: Sequence[Var], expand: Callable[[Equation], Any]
+    ) -> list[Var]:
+        jaxpr, constants = opened(closed)
+        names = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(jaxpr.constvars, constants, strict=True):
+            names[var] = self._constant(var, value)
+
+        def read(x: Any) -> Var:
+            return self._constant(x, x.val) if isinstance(x, core.Literal) else names[x]
+
+        for old in jaxpr.eqns:
+            operands, results = [*map(read, old.invars)], [core.Var(x.aval) for x in old.outvars]
+            equation = old.replace(invars=operands, outvars=results)
+            if (inner := expand(equation)) is None:
+                self.equations.append(equation)
+            else:
+                results = self._inline(inner, operands, expand)
+            names.update(zip(old.outvars, results, strict=True))
+        return [read(x) for x in jaxpr.outvars]
+
+    def _constant(self, like: Any, value: Any) -> Var:
+        self.constants[var := core.Var(like.aval)] = value
+        return var
+
+
+def _live(equations: Sequence[Equation], outputs: Iterable[Var]) -> list[Equation]:
+    needed, live = set(outputs), []
+    for equation in reversed(equations):
+        if equation.effects or not needed.isdisjoint(equation.outvars):
+            needed.update(equation.invars)
+            live.append(equation)
+    return live[::-1]
