@@ -5,7 +5,9 @@ from typing import Any, TypeAlias
 
 from jax.extend import core
 
-Var: TypeAlias = core.Var
+Var: TypeAlias = Any
+"""A variable of a jaxpr. To JAX's types, an operand may also be a literal."""
+
 Equation: TypeAlias = core.JaxprEqn
 
 # The primitives that only call a jaxpr, each with the parameter that holds it.
