@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import jax
+import numpy as np
 
 from . import loops
 from .elementwise import Node, Program
@@ -33,6 +34,7 @@ class LoopCall:
         self.graph, self.results, self.replaced = graph, list(replaced), replaced
         self.ids = graph.ids(self.results[0], "put", "mask")
         self.by_rows = bool(self.ids) or len({shape(x) for x in cone} - {()}) > 1
+        self.by_rows |= any(map(graph.repeats_a_row, cone))
         # In the jaxpr's order, so that all the leaves of a model come to the same program.
         self.computed = sorted(filter(cone.get, cone), key=graph.position.__getitem__)
         self.sources = {x: self._source(x) for x in cone if not cone[x]}
@@ -59,6 +61,14 @@ class LoopCall:
         """How the loop reads a value that it does not compute, and from where."""
         if self.ids and self.graph.ids(var, "take") is self.ids:
             return self._node("table", var), self.graph.operands(var)[0]
+        if shape(var) and shape(var)[0] != shape(self.graph.content(self.results[0]))[0]:
+            return self._node("row", var), var
+        if self.graph.repeats_a_row(var):
+            return self._node("row", var), self.graph.operands(var)[0]
+        if period := self.graph.period(var):
+            along_row = self.by_rows and self.graph.maker[var].params["dimension"]
+            node = self._node("iota", var)._replace(period=period if along_row else ())
+            return node, self.graph.constant(np.array(period, np.int64).view(np.int32))
         return self._node("array" if shape(var) else "scalar", var), var
 
     def _input(self, node: Node, var: Var) -> int:

@@ -10,8 +10,8 @@ import numpy as np
 from .ir import Value
 from .runtime import has_half_conversions
 
-INPUTS = "scalar", "array", "table"
-"""How a loop reads an operand: once, in order, or at the ids."""
+INPUTS = "scalar", "array", "table", "row", "iota"
+"""How a loop reads an operand: once, in order, at the ids, anew for each row, or by counting."""
 
 
 class Node(NamedTuple):
@@ -23,6 +23,7 @@ class Node(NamedTuple):
         width: The elements in each of its rows. An operand with only one is repeated along a row.
         operands: Their positions in the program.
         column: Which one to take, if the name is "column".
+        period: For an "iota" along a row, how long each value lasts and how many there are.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Node(NamedTuple):
     width: int = 1
     operands: tuple[int, ...] = ()
     column: int = 0
+    period: tuple[int, ...] = ()
 
     @property
     def itemsize(self) -> int:
@@ -101,6 +103,14 @@ def _comparisons(prefix: str, equal: str, unequal: str) -> dict[str, Any]:
     return {name: _instruction(instruction) for name, instruction in names.items()}
 
 
+def _ordering(sign: str) -> dict[str, Any]:
+    return _comparisons("icmp " + sign, "icmp eq", "icmp ne") | {
+        "min": lambda x, y: x.intrinsic(sign + "min", y),
+        "max": lambda x, y: x.intrinsic(sign + "max", y),
+        "clamp": lambda low, x, high: x.intrinsic(sign + "max", low).intrinsic(sign + "min", high),
+    }
+
+
 _FLOAT: dict[str, Callable[..., Value]] = {
     **{name: _instruction("f" + name) for name in ("add", "sub", "mul", "div")},
     **_comparisons("fcmp o", "fcmp oeq", "fcmp une"),
@@ -115,6 +125,7 @@ _FLOAT: dict[str, Callable[..., Value]] = {
     "expm1": lambda x: _exp(x, minus_one=True),
     "min": lambda x, y: x.intrinsic("minimum", y),
     "max": lambda x, y: x.intrinsic("maximum", y),
+    "clamp": lambda low, x, high: x.intrinsic("maximum", low).intrinsic("minimum", high),
     "is_finite": lambda x: x.intrinsic("fabs").apply("fcmp olt", math.inf),
 }
 _BITS: dict[str, Callable[..., Value]] = {
@@ -124,14 +135,16 @@ _BITS: dict[str, Callable[..., Value]] = {
 _INTEGER = {
     **_BITS,
     **{name: _instruction(name) for name in ("add", "sub", "mul")},
+    "neg": lambda x: x.like(0) - x,
+    "shift_right_arithmetic": lambda x, y: x.apply("ashr", y.intrinsic("umin", 31)),
     "shift_left": lambda x, y: (y < 32).where(x << y, 0),
     "shift_right_logical": lambda x, y: (y < 32).where(x >> y, 0),
 }
-_PRIMITIVES = {
+_PRIMITIVES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("float64", "float32", "float16", "bfloat16"), _FLOAT),
-    "int32": _INTEGER | _comparisons("icmp s", "icmp eq", "icmp ne"),
-    "uint32": _INTEGER | _comparisons("icmp u", "icmp eq", "icmp ne"),
-    "bool": _BITS,
+    "int32": _INTEGER | _ordering("s"),
+    "uint32": _INTEGER | _ordering("u"),
+    "bool": _BITS | _ordering("u"),
 }
 
 
@@ -147,9 +160,10 @@ def knows(name: str, operands: Sequence[str], result: str) -> bool:
     if name == "select_n":
         return len(operands) == 3 and operands[0] == "bool"
     if name == "convert_element_type":  # From float64 to a half type, it would round twice.
-        return result in ("float32", "float64", *operands) or (
-            "float" in result and operands[0] not in ("float64", "int32", "uint32")
-        )
+        if "float" not in result:
+            return result == "bool" or "float" not in operands[0]
+        exact = operands[0] not in ("float64", "int32", "uint32")
+        return exact or result in ("float32", "float64")
     if name == "bitcast_convert_type":
         return all("32" in dtype for dtype in (*operands, result))
     same = operands if name in (*COMPARISONS, "is_finite") else (*operands, result)
@@ -201,7 +215,7 @@ def evaluate(
 def _compute(
     program: Program, position: int, values: Mapping[int, Value], known: Mapping[int, Value]
 ) -> Value:
-    name, dtype, _, operands, _ = program.nodes[position]
+    name, dtype, _, operands, *_ = program.nodes[position]
     x, *others = (values[i] for i in operands)
     source = program.nodes[operands[0]].dtype
     if name == "identity" or (name == "convert_element_type" and source == dtype):
@@ -238,6 +252,10 @@ def _needed(program: Program, position: int, known: Mapping[int, Value]) -> Valu
 
 
 def _convert(x: Value, source: str, dtype: str) -> Value:
+    if dtype == "bool":
+        return x.apply("fcmp une", 0.0) if "float" in source else x.apply("icmp ne", 0)
+    if "int" in dtype:
+        return x.cast("zext", "i32") if source == "bool" else x
     element = "double" if dtype == "float64" else "float"
     if "float" not in source:
         return x.cast("sitofp" if source == "int32" else "uitofp", element)

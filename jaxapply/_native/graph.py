@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from jax.extend import core
 
 from . import elementwise
@@ -65,12 +66,13 @@ def _operation(equation: Equation) -> str | None:
     if equation.primitive.multiple_results or not shape(result) or 0 in shape(result):
         return None
     column = shape(result)[0], *(1 for _ in shape(result)[1:])
-    shapes = [(), column, shape(result)]
+    shapes = [(), column, (1, *shape(result)[1:]), (1,) * len(column), shape(result)]
     if name == "broadcast_in_dim":
         axes = equation.params["broadcast_dimensions"]
         shapes = [*shapes, column[:1]] if axes == tuple(range(len(axes))) else []
     if any(shape(x) not in shapes for x in equation.invars):
         return None
+    name = "add" if name == "add_any" else name
     if name == "integer_pow":
         name = {1: "copy", 2: "square"}.get(equation.params["y"], name)
     if name in ("broadcast_in_dim", "copy", "stop_gradient"):
@@ -160,6 +162,27 @@ class Graph:
         self._constants[var := Var(like.aval)] = value
         return var
 
+    def period(self, var: Var) -> tuple[int, int] | None:
+        """For an iota that a loop can count, how long each value lasts and how many there are."""
+        if var not in self.maker or self.maker[var].primitive.name != "iota":
+            return None
+        axis = self.maker[var].params["dimension"]
+        fits = dtype(var) in ("int32", "uint32") and max(width(var), shape(var)[0]) < 2**31
+        return (math.prod(shape(var)[axis + 1 :]), shape(var)[axis]) if fits else None
+
+    def repeats_a_row(self, var: Var) -> bool:
+        """Whether `var` is a broadcast of its operand to each of its rows."""
+        if var not in self.maker or self.maker[var].primitive.name != "broadcast_in_dim":
+            return False
+        axes, (row,) = self.maker[var].params["broadcast_dimensions"], self.operands(var)
+        return (
+            bool(axes) and axes == tuple(range(1, len(shape(var)))) and shape(row) == shape(var)[1:]
+        )
+
+    def constant(self, value: np.ndarray) -> Var:
+        self._constants[var := Var(jax.typeof(value))] = value
+        return var
+
     def operands(self, var: Var) -> Sequence[Any]:
         return self.maker[var].invars if var in self.maker else ()
 
@@ -175,11 +198,12 @@ class Graph:
 
     def cone(self, results: Sequence[Var], written: Callable[[Var], bool]) -> dict[Var, bool]:
         """The values in a loop for `results`, each with whether it is computed there or read."""
-        at_ids = results[0] not in self.operations
+        at_ids, rows = results[0] not in self.operations, shape(self.content(results[0]))[0]
 
         def computed(var: Var) -> bool:
             if at_ids:
-                return (var in self.operations or var in self.row_operations) and not written(var)
+                known = var in self.operations or var in self.row_operations
+                return known and shape(var)[0] == rows and not written(var)
             return var in self.operations and shape(var) == shape(results[0]) and not written(var)
 
         contents = map(self.content, results)

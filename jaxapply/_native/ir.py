@@ -25,7 +25,7 @@ class Value:
     lanes: int | None = None
 
     __add__, __sub__, __mul__, __floordiv__ = map(_operator, ("add", "sub", "mul", "udiv"))
-    __and__, __or__, __xor__ = map(_operator, ("and", "or", "xor"))
+    __and__, __or__, __xor__, __mod__ = map(_operator, ("and", "or", "xor", "urem"))
     __lshift__, __rshift__, __lt__, __ge__ = map(_operator, ("shl", "lshr", "icmp ult", "icmp uge"))
 
     @property
@@ -65,9 +65,17 @@ class Value:
         return self.function.emit(yes.element, f"select {self}, {yes}, {yes.like(no)}", yes.lanes)
 
     def spread(self, lanes: int) -> "Value":
-        """This vector of one lane, repeated."""
+        """This scalar, or vector of one lane, repeated."""
+        if not self.lanes:
+            text = f"insertelement <1 x {self.element}> poison, {self}, i32 0"
+            return self.function.emit(self.element, text, 1).spread(lanes)
         text = f"shufflevector {self}, {self}, <{lanes} x i32> zeroinitializer"
         return self.function.emit(self.element, text, lanes)
+
+    def counting(self, lanes: int) -> "Value":
+        """This integer, and those that follow it."""
+        steps = ", ".join(f"{self.element} {i}" for i in range(lanes))
+        return self.spread(lanes) + Value(self.function, self.element, f"<{steps}>", lanes)
 
     def first(self) -> "Value":
         """The first lane of this vector."""

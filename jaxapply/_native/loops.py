@@ -21,6 +21,35 @@ _BLOCK = 1024  # The ids that a thread sifts at a time.
 _LINE, _PAGE = 64, 4096  # The bytes in a line of cache, and in a page of memory.
 
 
+class _Counter:
+    """An iota in a dense loop, `index // run % length`, with no division for a whole vector."""
+
+    def __init__(self, f: Loop, period: Value) -> None:
+        self.run, self.length = (period.at("i64", i).load("i64") for i in range(2))
+        self.offsets, self.values = (f.local(f"<{LANES} x i32>") for _ in range(2))
+        for address, x in zip(
+            (self.offsets, self.values), self._at(f.start.counting(LANES)), strict=True
+        ):
+            address.store(x)
+        self.steps = self._at(f.integer(LANES).spread(1))
+
+    def _at(self, index: Value) -> list[Value]:
+        run, length = (x.spread(index.lanes or 1) for x in (self.run, self.length))
+        return [x.cast("trunc", "i32") for x in (index % run, index // run % length)]
+
+    def next(self, index: Value, lanes: int) -> Value:
+        """The values from `index` on. Whole vectors must be asked for once each, in order."""
+        if lanes == 1:
+            return self._at(index.spread(1))[1]
+        run, length = (x.cast("trunc", "i32").spread(lanes) for x in (self.run, self.length))
+        offsets = self.offsets.load("i32", lanes) + self.steps[0].spread(lanes)
+        values = self.values.load("i32", lanes)
+        following = values + self.steps[1].spread(lanes) + (offsets >= run).cast("zext", "i32")
+        self.offsets.store(offsets.intrinsic("umin", offsets - run))
+        self.values.store(following.intrinsic("umin", following - length))
+        return values
+
+
 class _Body:
     """Emits `program`, whose inputs are the operands of the loop `f` from `first` on."""
 
@@ -28,6 +57,7 @@ class _Body:
         self.f, self.program, self.nodes = f, program, program.nodes
         self.arrays = [data(f.operand(first + i)) for i in range(len(program.inputs))]
         self.results = [data(f.result(i)) for i in range(len(program.outputs))]
+        self.counters: dict[int, _Counter] = {}
         self.scalars = {
             i: load(self.arrays[i], x.dtype, 0, 1)
             for i, x in enumerate(program.inputs)
@@ -46,7 +76,12 @@ class _Body:
 
     def elements(self, lanes: int, index: Value) -> None:
         """The program for some elements of arrays of one shape."""
-        read = partial(self._read, index=index, lanes=lanes)
+
+        def read(position: int) -> Value:
+            if position in self.counters:
+                return self.counters[position].next(index, lanes)
+            return self._read(position, index, lanes)
+
         # Every load comes before the first store, so a result may share an operand's memory.
         values = evaluate(self.program, self.program.outputs, self.scalars, read, lanes)
         for result, position in zip(self.results, self.program.outputs, strict=True):
@@ -59,6 +94,13 @@ class _Body:
         def part(wanted: Sequence[int], lanes: int, column: Value | int) -> dict[int, Value]:
             def read(position: int) -> Value:
                 node = self.nodes[position]
+                if node.name == "iota" and not node.period:
+                    return i.cast("trunc", "i32").spread(lanes)
+                if node.name == "iota":
+                    columns = self.f.integer(column).cast("trunc", "i32").counting(lanes)
+                    return columns // node.period[0] % node.period[1]
+                if node.name == "row":
+                    return load(self.arrays[position], node.dtype, column, lanes)
                 if node.name == "table":
                     later = coming * node.width + column
                     return self._read(position, row * node.width + column, lanes, later)
@@ -105,7 +147,11 @@ class _Body:
 def dense(program: Program) -> str:
     """`program` on every element."""
     f = Loop()
-    f.in_lanes(f.start, f.stop, _Body(f, program, 0).elements)
+    body = _Body(f, program, 0)
+    for i, x in enumerate(program.inputs):
+        if x.name == "iota":
+            body.counters[i] = _Counter(f, body.arrays[i])
+    f.in_lanes(f.start, f.stop, body.elements)
     return f.register(lambda f: size(f.result(0)), _GRAIN, _LONGEST)
 
 

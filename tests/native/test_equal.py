@@ -32,6 +32,8 @@ EXACT = {
         for x in ("eq", "ne", "lt", "le", "gt", "ge")
     },
     "finite": lambda a, b: jnp.where(jnp.isfinite(a) & ~(b > 0) | (a == b) ^ (b < a), a, b),
+    "clamp": lambda a, b: lax.clamp(-b, a, b),
+    "truth": lambda a, b: jnp.where(a.astype(bool), b, -b),
     "count": lambda a, b: (a > b).astype(a.dtype),
     "powers": lambda a, b: a**1 - b**2,
     "bfloat16": lambda a, b: (
@@ -47,6 +49,9 @@ INTEGER = {
     "arithmetic": lambda a, b: a * b - a + b,
     "logic": lambda a, b: (a & b) ^ (~a | b),
     "shifts": lambda a, b: lax.shift_left(a, b) + lax.shift_right_logical(a, b),
+    "signs": lambda a, b: -lax.shift_right_arithmetic(a, b),
+    "bounds": lambda a, b: lax.min(a, b) - lax.max(a, ~b) + lax.clamp(b, a, ~b),
+    "types": lambda a, b: (a.astype("int32") + b.astype(bool)).astype("uint32").astype(a.dtype),
     "order": lambda a, b: jnp.where((a < b) ^ (a >= 7) ^ (a == b), a, b),
 }
 
@@ -179,6 +184,24 @@ def test_a_scalar_chooses_between_a_power_and_a_root(side, choice):
 
     new, _ = natively(step, jnp.full(20, 4.0), jnp.full(20, 3.0), choice)
     np.testing.assert_array_equal(new, 64 if side != choice else 2)
+
+
+@each("shape", [(70_001,), (37, 1), (9001, 11), (3, 40), (5, 7, 19), (2, 3, 2, 5)])
+@each("with_vectors", [False, True])
+def test_positions_are_counted_inside_the_loop(shape, with_vectors):
+    def step(state, row):
+        code = 0
+        for axis in range(len(shape)):
+            code = code * 101 + lax.broadcasted_iota("int32", shape, axis)
+        if with_vectors:
+            code += row[None] * lax.broadcast(row, shape[:1])
+        return state[0] + code, state[1] - state[0] * code
+
+    state, row = (jnp.ones(shape, "int32"),) * 2, jnp.arange(np.prod(shape[1:], dtype=int))
+    arguments = state, row.reshape(shape[1:])
+    lowered = jax.jit(lambda x, row: fuse(partial(step, row=row), x)).lower(*arguments)
+    assert "jaxapply_" in lowered.as_text() and "iota" not in lowered.as_text()
+    assert_identical(lowered.compile()(*arguments), step(*arguments))
 
 
 def test_every_thread_flushes_subnormals_as_xla_does():
