@@ -118,7 +118,8 @@ class Flat:
 
 
 def _live(equations: Sequence[Equation], outputs: Iterable[Var]) -> list[Equation]:
-    needed, live = set(outputs), []
+    needed: set[Any] = set(outputs)
+    live = []
     for equation in reversed(equations):
         if equation.effects or not needed.isdisjoint(equation.outvars):
             needed.update(equation.invars)
