@@ -18,7 +18,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(ops.dense, ops.bfloat16, ops.undonated, ops.sizes),
-        *(transforms.apply_gradients, transforms.two_calls, transforms.tree),
+        *(transforms.apply_gradients, transforms.two_calls, transforms.rounding, transforms.tree),
         *(rows.rows, rows.variants, rows.scaling, rows.tables, rows.sparse),
         ops.eager,
     )

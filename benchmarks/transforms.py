@@ -78,6 +78,26 @@ def two_calls():
         yield name, partial(build, name)
 
 
+def rounding():
+    """Adam on 2^24 bfloat16 weights with `rounding_key`, against the same step in float32"""
+
+    def rounded(tx, state, grads):
+        key = jax.random.fold_in(jax.random.key(0), optax.tree.get(state[1], "count"))
+        return ja.apply_gradients(tx, grads, state[1], state[0], rounding_key=key)
+
+    def build(half, full):
+        arrays = _one_leaf()
+        return {
+            US: _stepping(rounded, half, *(x.astype(jnp.bfloat16) for x in arrays)),
+            "float32": _stepping(in_one_call, full, *arrays, agrees=False),
+        }
+
+    adam, adamw = OPTIMIZERS["ja.adam"], OPTIMIZERS["optax.adamw"]
+    yield "ja.adam", partial(build, adam, adam)
+    yield "ja.adam, bfloat16 slots", partial(build, ja.adam(RATE, state_dtype=jnp.bfloat16), adam)
+    yield "optax.adamw", partial(build, adamw, adamw)
+
+
 def _model():
     """The 196 leaves of a 12-layer transformer of width 256, and their gradients."""
     width = settings.size(256)

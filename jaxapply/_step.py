@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from ._core import checks
-from ._core.numerics import round_randomly
+from ._core.rounding import check_key, is_half, round_randomly, seed_of, widened
+from ._core.skipping import skipping_none
 from ._core.types import Tree
 from ._native import fuse
 
@@ -38,8 +38,9 @@ def apply_gradients(
         grads: The gradient with respect to `params`.
         opt_state: The state from `tx.init(params)` or from the last step.
         params: Any pytree of parameters.
-        rounding_key: A new random key for each step. With it, half-precision weights are rounded
-            up or down at random, so that steps too small for their dtype still count on average.
+        rounding_key: A new random key for each step. With it, the step is computed in float32, and
+            half-precision weights and slots are rounded up or down at random, so that changes too
+            small for their dtype still count on average.
         extra_args: Passed on to `tx.update`.
 
     Examples:
@@ -49,81 +50,69 @@ def apply_gradients(
         [0.5 1.5]
     """
     check_key("apply_gradients", rounding_key)
-
-    def step(state: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
-        params, opt_state = state
-        updates, opt_state = _skipping_none(
-            partial(tx.update, **extra_args), grads, opt_state, params
-        )
-        return add_updates(updates, params, params, rounding_key), opt_state
-
-    return fuse(step, (params, opt_state))
-
-
-def _skipping_none(
-    update: Callable[..., Any], grads: Tree, state: Any, params: Tree
-) -> tuple[Tree, Any]:
-    """Calls `update`, and leaves alone each parameter whose gradient is `None`, and its slots.
-
-    Most of Optax's transforms fail on `None` or drop the parameter's slots. Those are called again
-    with zeros, and the old slots are put back afterwards.
-    """
-
-    def where_none(function: Callable[[Any], Any], tree: Tree, others: Tree) -> Tree:
-        return jax.tree.map(
-            lambda grad, x, y: function(x) if grad is None else y,
-            grads,
-            tree,
-            others,
-            is_leaf=lambda x: x is None,
-        )
-
-    def has_slots(node: Any) -> bool:
-        found: Any = jax.tree.structure(node, lambda x: isinstance(x, optax.MaskedNode))
-        return found == jax.tree.structure(params)
-
-    skips = len(jax.tree.leaves(grads)) < len(jax.tree.leaves(params))
-    if not (skips and any(map(has_slots, jax.tree.leaves(state, has_slots)))):
-        return update(grads, state, params)
-    with contextlib.suppress(TypeError, ValueError):  # An unrelated error is raised again below.
-        updates, new = update(grads, state, params)
-        structure: Any = jax.tree.structure(new)
-        if structure == jax.tree.structure(state):
-            return updates, new
-    updates, new = update(where_none(optax.tree.zeros_like, params, grads), state, params)
-    kept = jax.tree.map(
-        lambda old, x: where_none(lambda x: x, old, x) if has_slots(old) else x,
-        state,
-        new,
-        is_leaf=has_slots,
+    return fuse(
+        lambda old: stepped(tx, grads, old[1], old[0], rounding_key, extra_args),
+        (params, opt_state),
     )
-    return where_none(lambda x: None, params, updates), kept
 
 
-def check_key(op: str, key: Any) -> None:
-    """Refuses a `rounding_key` that is neither None nor one random key, typed or raw."""
-    if key is None:
-        return
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", ())
-    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    if not (shape == () if typed else dtype == jnp.uint32 and len(shape) == 1):
-        wanted = "be one random key, such as `jax.random.fold_in(key, step)`"
-        found = repr(key) if dtype is None else f"{dtype}{list(shape)}"
-        raise TypeError(checks.must(op, "rounding_key", wanted, found))
+def stepped(
+    tx: optax.GradientTransformation,
+    grads: Tree,
+    opt_state: optax.OptState,
+    params: Tree,
+    rounding_key: Array | None,
+    extra_args: Mapping[str, Any],
+) -> tuple[Tree, optax.OptState]:
+    """The new `(params, opt_state)`, in plain JAX.
+
+    With a key, `tx` sees float32 in place of half precision, and its results are rounded here. So
+    no transform needs the key, however deeply it is nested, and each leaf has its own number.
+    """
+    step = partial(skipping_none, partial(tx.update, **extra_args))
+    if rounding_key is not None:
+        # A transform that casts its own slots, as `mu_dtype` does, refuses wide ones in a `cond`.
+        # Any other error is raised again below.
+        with contextlib.suppress(TypeError):
+            wide_state = widened(opt_state)
+            updates, new = step(widened(grads), wide_state, widened(params))
+            new = _round_slots(new, wide_state, opt_state, params, rounding_key)
+            return add_updates(updates, params, params, rounding_key), new
+    updates, new = step(grads, opt_state, params)
+    return add_updates(updates, params, params, rounding_key), new
+
+
+def _round_slots(new: Any, wide: Any, old: Any, params: Tree, key: Array) -> optax.OptState:
+    """The state `new`, in half precision wherever `old` is. It may have gained leaves."""
+    seed, first = seed_of(key), len(jax.tree.leaves(params))
+    places = {path: i for i, (path, _) in enumerate(jax.tree.leaves_with_path(old))}
+    old, wide = jax.tree.leaves(old), jax.tree.leaves(wide)
+
+    def narrowed(path: Any, x: Any) -> Any:
+        if (i := places.get(path)) is None or not is_half(old[i]):
+            return x
+        if x is wide[i]:  # As for a frozen parameter, whose slots need no pass over memory.
+            return old[i]
+        return round_randomly(x, old[i].dtype, seed, first + i, slot=True)
+
+    return jax.tree.map_with_path(narrowed, new)
 
 
 def add_updates(updates: Tree, params: Tree, stored: Tree, key: Array | None) -> Tree:
     """Returns `params + updates` in the dtypes of `stored`, rounded at random if given a `key`."""
-    positions = itertools.count()
+    numbers = itertools.count()
+    seed = None if key is None else seed_of(key)
 
-    def add(update: Any, param: Any, like: Any) -> Any:
-        position = next(positions)
-        if update is None or param is None:
+    def add(param: Any, update: Any, like: Any) -> Any:
+        leaf = next(numbers)
+        if update is None:
             return param
-        dtype = jnp.result_type(like)
-        if key is None or checks.kind(dtype) != "f" or dtype.itemsize >= 4:
-            return optax.apply_updates(param, update).astype(dtype)
+        if seed is None or not is_half(like):
+            return optax.apply_updates(param, update).astype(jnp.result_type(like))
         new = jnp.asarray(param, jnp.float32) + jnp.asarray(update, jnp.float32)
-        return round_randomly(new, dtype, jax.random.fold_in(key, position))
+        return round_randomly(new, like.dtype, seed, leaf)
 
-    return jax.tree.map(add, updates, params, stored, is_leaf=lambda x: x is None)
+    def add_all(update: Any, param: Any, like: Any) -> Any:  # A `None` may stand for a subtree.
+        return jax.tree.map(lambda x, y: add(x, update, y), param, like)
+
+    return jax.tree.map(add_all, updates, params, stored, is_leaf=lambda x: x is None)

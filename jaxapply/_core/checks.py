@@ -174,7 +174,7 @@ def data_type(op: str, name: str, value: Any) -> np.dtype:
     """A dtype in any spelling. TensorFlow's have `as_numpy_dtype`."""
     try:
         return np.dtype(getattr(value, "as_numpy_dtype", value))
-    except TypeError:
+    except (TypeError, ValueError):
         raise TypeError(must(op, name, "be a dtype", repr(value))) from None
 
 

@@ -19,32 +19,6 @@ def scalar_dtype(arrays: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if double else np.float32)
 
 
-def round_square(x: Array, dtype: Any) -> Array:
-    """`x` in `dtype`, and still positive if it was, since the next step divides by its root.
-
-    The square of an ordinary gradient is too small for float16, although the gradient is not.
-    """
-    if dtype == jnp.float16:
-        least = float(jnp.finfo(dtype).smallest_subnormal)
-        x = jnp.where((x > 0) & (x < least), least, x)
-    return x.astype(dtype)
-
-
-def round_randomly(x: Array, dtype: Any, key: Array) -> Array:
-    """A float32 `x` in the narrower `dtype`, rounded up or down so that it is right on average."""
-    info = jnp.finfo(dtype)
-    dropped = (1 << (jnp.finfo(x.dtype).nmant - info.nmant)) - 1
-    size = jnp.abs(x)
-    # Subnormal numbers are spaced like the smallest normal ones, so they are rounded among those.
-    lift = 0.0
-    if info.minexp > jnp.finfo(x.dtype).minexp:
-        lift = jnp.where(size < float(info.tiny), float(info.tiny), 0.0)  # type: ignore[assignment]
-    bits = jax.lax.bitcast_convert_type(size + lift, jnp.uint32)
-    bits += jax.random.bits(key, x.shape, jnp.uint32) & np.uint32(dropped)
-    rounded = jax.lax.bitcast_convert_type(bits & ~np.uint32(dropped), x.dtype) - lift
-    return jnp.where((size > 0) & (size < jnp.inf), rounded * jnp.sign(x), x).astype(dtype)
-
-
 def along_rows(x: Array, table: Array) -> Array:
     """`x`, a scalar or one entry for each row of `table`, shaped to broadcast against it."""
     return jnp.expand_dims(x, range(1, table.ndim)) if x.ndim else x

@@ -11,7 +11,8 @@ from jax import Array
 
 from . import checks
 from .indexing import shard_like
-from .numerics import round_square, wide
+from .numerics import wide
+from .rounding import round_square
 
 Flags = tuple[tuple[str, bool], ...]
 Limits = Mapping[str, checks.Limit]

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from .._native import fuse_with_extras
 from . import checks
 from .numerics import scalar_dtype, wide
+from .rounding import is_half
 from .rule import Flags, Idle, Rule
 from .types import DType, Tree
 
@@ -48,12 +49,20 @@ def per_row(param: Any, value: Any, dtype: Any, *trailing: int) -> Array:
 def hyper(op: str, name: str, value: Any, limit: checks.Limit | None = None) -> Any:
     """A factory's argument, checked: a number now, and a schedule at each step."""
     if callable(value):
-        return lambda count: number(op, name, value(count), limit)
+        return lambda count: _real(op, name, value(count), limit)
     return number(op, name, value, limit)
 
 
 def number(op: str, name: str, value: Any, limit: checks.Limit | None = None) -> Any:
     """A factory's argument that cannot be a schedule, checked."""
+    # A rate needs few digits, but bfloat16 makes 1 of a decay of 0.999, and float16 0 of 1e-8.
+    if isinstance(value, Array) and is_half(value) and name != "learning_rate":
+        wanted = "be at least float32 (give `inject_hyperparams` `hyperparam_dtype=jnp.float32`)"
+        raise TypeError(checks.must(op, name, wanted, value.dtype))
+    return _real(op, name, value, limit)
+
+
+def _real(op: str, name: str, value: Any, limit: checks.Limit | None) -> Any:
     # `inject_hyperparams` gives real numbers the dtype of complex parameters.
     value = value.real if isinstance(value, Array) and jnp.iscomplexobj(value) else value
     return checks.scalar(op, name, value, limit)
@@ -77,7 +86,7 @@ def transform(
         rule: The maths.
         state_type: A named tuple of `count` and the rule's slots.
         learning_rate: The rule's `lr`: a number or a schedule.
-        state_dtype: The dtype of the slots; by default, the parameters'.
+        state_dtype: The dtype of the slots; by default the parameters', but at least float32.
         starts: The first value of each slot that does not start at 0.
         derive: From the step's number (from 1) and the hyperparameters, those that the rule takes.
             It keys the `jit` cache, so it must be a module-level function.
@@ -95,8 +104,10 @@ def transform(
 
     def init(params: Tree) -> Any:
         def full(value: Any, path: Any, param: Any) -> Array:
+            if _has_no_gradient(param):
+                return jnp.zeros_like(param)  # As in Optax, so that each slot mirrors `params`.
             param = checks.template(op, "params" + jax.tree_util.keystr(path), param, rule.kinds)
-            dtype = slot_dtype or jax.dtypes.canonicalize_dtype(param.dtype)
+            dtype = slot_dtype or wide(jax.dtypes.canonicalize_dtype(param.dtype))
             if checks.kind(param.dtype) == "c":
                 dtype = jnp.promote_types(dtype, jnp.complex64)
             if rule.rowwise:
@@ -157,9 +168,16 @@ def _state_dtype(op: str, dtype: Any) -> np.dtype | None:
         remedy = 'an array: give `inject_hyperparams` `static_args="state_dtype"`'
         raise TypeError(checks.must(op, "state_dtype", "be a dtype", remedy))
     dtype = jax.dtypes.canonicalize_dtype(checks.data_type(op, "state_dtype", dtype))
-    if checks.kind(dtype) != "f":
-        raise TypeError(checks.must(op, "state_dtype", "be a floating dtype", dtype))
+    if checks.kind(dtype) != "f" or dtype.itemsize < 2:
+        wanted = "be a floating dtype of at least 16 bits"
+        raise TypeError(checks.must(op, "state_dtype", wanted, dtype))
     return dtype
+
+
+def _has_no_gradient(param: Any) -> bool:
+    """Whether this leaf holds integers, booleans or random keys."""
+    dtype = getattr(param, "dtype", type(param))
+    return any(jnp.issubdtype(dtype, x) for x in (jnp.integer, jnp.bool_, jax.dtypes.prng_key))
 
 
 def _checked(
@@ -167,8 +185,8 @@ def _checked(
 ) -> tuple[Any, list[Any], Any]:
     """The variable, if the rule reads it, the slots and the gradient of one leaf."""
     arrays = {name: checks.array(op, name + path, x, rule.kinds) for name, x in parts.items()}
-    # Slots in a dtype of their own say nothing about the parameter's.
-    telling = rule.slots and not (state_dtype or rule.rowwise)
+    # Slots say nothing about the parameter's dtype if they have their own, or may be wider.
+    telling = rule.slots and not (state_dtype or rule.rowwise or is_half(grad))
     witness = arrays.get("params", arrays[rule.slots[0]] if telling else None)
     if witness is None or getattr(grad, "dtype", None) == wide(witness.dtype):
         grad = checks.array(op, "updates" + path, grad, rule.kinds)

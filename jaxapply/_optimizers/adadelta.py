@@ -127,7 +127,7 @@ def adadelta(
         learning_rate: A number or a schedule. A rate of 1 gives the method of the paper.
         rho: The decay of both averages.
         eps: Added inside both square roots.
-        state_dtype: The dtype of the slots; by default, the parameters'.
+        state_dtype: The dtype of the slots; by default the parameters', but at least float32.
     """
     return transform(
         "adadelta",

@@ -25,7 +25,8 @@ def _adagrad(
 
 
 def _rowwise_adagrad(grad: Array, accum: Array, *, lr: Array, epsilon: Array) -> tuple[Array, ...]:
-    accum += jnp.mean(grad**2, tuple(range(1, grad.ndim)))
+    if 0 not in grad.shape[1:]:  # An empty row has no mean.
+        accum += jnp.mean(grad**2, tuple(range(1, grad.ndim)))
     return -along_rows(lr / (sqrt(accum) + epsilon), grad) * grad, accum
 
 
@@ -167,7 +168,7 @@ def adagrad(
         learning_rate: A number or a schedule.
         initial_accumulator_value: The first value of `accum`. It may be 0 only if `eps` is not.
         eps: Added outside the square root; Optax's `adagrad` adds it inside.
-        state_dtype: The dtype of the slots; by default, the parameters'.
+        state_dtype: The dtype of the slots; by default the parameters', but at least float32.
     """
     return _transform(
         "adagrad", ADAGRAD, learning_rate, initial_accumulator_value, eps, state_dtype
@@ -181,8 +182,6 @@ def rowwise_adagrad(
 
         accum[i] += mean(grad[i]**2)
         var[i] -= learning_rate * grad[i] / (sqrt(accum[i]) + eps)
-
-    The accumulators are float32 for half-precision tables.
 
     Args:
         learning_rate: A number or a schedule.

@@ -140,7 +140,7 @@ def adagrad_da(
         initial_accumulator_value: The first value of `gradient_squared_accumulator`; positive.
         l1: The strength of the L1 penalty, which sets weights to exactly 0.
         l2: The strength of the L2 penalty.
-        state_dtype: The dtype of the slots; by default, the parameters'.
+        state_dtype: The dtype of the slots; by default the parameters', but at least float32.
     """
     start = number("adagrad_da", "initial_accumulator_value", initial_accumulator_value, POSITIVE)
     return transform(

@@ -244,7 +244,7 @@ def adam(
         nesterov: Whether to use Nesterov momentum, as the op's `use_nesterov` does. This is not the
             same as Nadam.
         amsgrad: Whether to divide by the largest `v` so far, as `apply_adam_with_amsgrad` does.
-        state_dtype: The dtype of the slots; by default, the parameters'.
+        state_dtype: The dtype of the slots; by default the parameters', but at least float32.
     """
     rule = AMSGRAD if flag("adam", "amsgrad", amsgrad) else ADAM
     return transform(
@@ -276,7 +276,7 @@ def adamax(
         b1: The decay of `m`.
         b2: The decay of `v`.
         eps: Added to `v` in the divisor.
-        state_dtype: The dtype of the slots; by default, the parameters'.
+        state_dtype: The dtype of the slots; by default the parameters', but at least float32.
     """
     return transform(
         "adamax",

@@ -274,7 +274,7 @@ def ftrl(
         l2_shrinkage: The strength of an L2 penalty in the loss; non-negative.
         beta: The paper's beta, which adds `beta / (2 * learning_rate)` to `l2`; non-negative.
         multiply_linear_by_lr: See `apply_ftrl`.
-        state_dtype: The dtype of the slots; by default, the parameters'.
+        state_dtype: The dtype of the slots; by default the parameters', but at least float32.
     """
     start = number("ftrl", "initial_accumulator_value", initial_accumulator_value, NON_NEGATIVE)
     return transform(

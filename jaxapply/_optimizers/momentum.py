@@ -184,7 +184,7 @@ def momentum(
         learning_rate: A number or a schedule.
         momentum: The share of the slot that each step keeps.
         nesterov: Whether to use Nesterov momentum, which looks one step ahead.
-        state_dtype: The dtype of the slots; by default, the parameters'.
+        state_dtype: The dtype of the slots; by default the parameters', but at least float32.
     """
     return transform(
         "momentum",

@@ -189,7 +189,7 @@ def proximal_adagrad(
         initial_accumulator_value: The first value of `accum`; positive.
         l1: The strength of the L1 penalty, which sets weights to exactly 0; non-negative.
         l2: The strength of the L2 penalty; non-negative.
-        state_dtype: The dtype of the slots; by default, the parameters'.
+        state_dtype: The dtype of the slots; by default the parameters', but at least float32.
     """
     op = "proximal_adagrad"
     start = number(op, "initial_accumulator_value", initial_accumulator_value, POSITIVE)

@@ -231,7 +231,7 @@ def rmsprop(
         eps: Added inside the square root.
         centered: Whether to subtract the squared mean from `ms`, as `apply_centered_rms_prop` does.
         initial_scale: The first value of `ms`. Keras and Optax start it at 0.
-        state_dtype: The dtype of the slots; by default, the parameters'.
+        state_dtype: The dtype of the slots; by default the parameters', but at least float32.
     """
     rule = CENTERED_RMS_PROP if flag("rmsprop", "centered", centered) else RMS_PROP
     return transform(

@@ -138,7 +138,7 @@ def add_sign(
         beta: The decay of the moving average `m`.
         sign_decay: What is added to `alpha` where the signs agree, and subtracted where they
             differ. It is a number, or a schedule such as `linear_sign_decay`.
-        state_dtype: The dtype of the slots; by default, the parameters'.
+        state_dtype: The dtype of the slots; by default the parameters', but at least float32.
     """
     return transform(
         "add_sign",
@@ -193,7 +193,7 @@ def power_sign(
         base: Multiplies the step where the signs agree and divides it where they differ; positive.
         beta: The decay of the moving average `m`.
         sign_decay: The exponent of `base`: a number, or a schedule such as `linear_sign_decay`.
-        state_dtype: The dtype of the slots; by default, the parameters'.
+        state_dtype: The dtype of the slots; by default the parameters', but at least float32.
     """
     return transform(
         "power_sign",

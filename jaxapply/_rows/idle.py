@@ -23,7 +23,8 @@ from jax import Array
 from jax.tree_util import keystr
 
 from .._core import checks
-from .._core.numerics import along_rows, round_square, sqrt, wide
+from .._core.numerics import along_rows, sqrt, wide
+from .._core.rounding import round_square
 from .._core.types import Tree
 from .._native import fuse
 from .bend import correction

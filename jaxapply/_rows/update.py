@@ -11,9 +11,10 @@ import optax
 from jax import Array
 
 from .._core import checks
+from .._core.rounding import check_key
 from .._core.types import Tree
 from .._native import fuse
-from .._step import add_updates, check_key
+from .._step import add_updates
 from .devices import Place
 from .idle import lags
 from .mixing import warn_if_rows_mix

@@ -202,7 +202,7 @@ def test_a_list_of_arrays_is_stacked_for_one_variable():
             "ftrl: `learning_rate` must be non-negative, got -1",
         ),
         (lambda: ja.linear_sign_decay(0), ValueError, "`decay_steps` must be positive"),
-        (lambda: ja.adam().init({"n": 1}), TypeError, r"adam: `params\['n'\]` must have a dtype"),
+        (lambda: ja.adam().init({"n": "1"}), TypeError, r"adam: `params\['n'\]` must be an array"),
         (lambda: ja.adam().update(ONE, optax.EmptyState()), TypeError, "must be the AdamState"),
     ],
 )

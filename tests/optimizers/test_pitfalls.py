@@ -86,13 +86,6 @@ def test_injected_hyperparameters_in_float32_move_bfloat16_parameters():
     assert tx.update(one, tx.init(one))[0] == -0.5
 
 
-def test_float32_accumulator_does_not_stall_at_256():
-    one = jnp.ones((), jnp.bfloat16)
-    for dtype, expected in (None, 256), (jnp.float32, 257):
-        tx = ja.adagrad(0.1, 256, state_dtype=dtype)
-        assert float(tx.update(one, tx.init(one))[1].accum) == expected
-
-
 def test_none_is_not_a_zero_gradient():
     state = [{"a": jnp.full(2, x), "b": jnp.full(2, x)} for x in (1.0, 0.1, 0.0)]
     new = ja.apply_ftrl(*state, {"a": None, "b": jnp.zeros(2)}, 0.1, 0, 0, -0.5)
@@ -102,7 +95,7 @@ def test_none_is_not_a_zero_gradient():
 
 @pytest.mark.parametrize("native", [True, False])
 def test_a_float16_second_moment_does_not_round_to_zero(native):
-    tx, weight = ja.adam(1e-3), jnp.ones(1, jnp.float16)
+    tx, weight = ja.adam(1e-3, state_dtype=jnp.float16), jnp.ones(1, jnp.float16)
     step = partial(ja.apply_gradients, tx)
     step, state = jax.jit(step) if native else step, tx.init(weight)
     for grad in 1e-3, *[0] * 9:
@@ -112,10 +105,11 @@ def test_a_float16_second_moment_does_not_round_to_zero(native):
 
 
 @pytest.mark.parametrize(
-    "tx", [ja.adagrad(1e-3, 0, 1e-10), ja.rmsprop(1e-3, initial_scale=0), ja.ftrl(1e-3, -0.5, 0)]
+    "factory, settings",
+    [(ja.adagrad, (0, 1e-10)), (partial(ja.rmsprop, initial_scale=0), ()), (ja.ftrl, (-0.5, 0))],
 )
-def test_no_float16_accumulator_forgets_that_it_saw_a_gradient(tx):
-    weight = jnp.zeros(1, jnp.float16)
+def test_no_float16_accumulator_forgets_that_it_saw_a_gradient(factory, settings):
+    tx, weight = factory(1e-3, *settings, state_dtype=jnp.float16), jnp.zeros(1, jnp.float16)
     _, state = tx.update(weight + 1e-4, tx.init(weight), weight)
     assert state[1] > 0 and abs(tx.update(weight, state, weight)[0]) < 1e-3
 
