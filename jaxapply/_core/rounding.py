@@ -16,6 +16,8 @@ from jax import Array, lax
 from . import checks
 from .types import Tree
 
+_ODD = np.uint32(0x735A2D97)
+
 Seed = tuple[Array, Array]
 """Two random words: where the positions start, and the odd stride between them."""
 
@@ -71,7 +73,7 @@ def round_randomly(
     """
     if x.dtype == dtype or dtype not in (jnp.float16, jnp.bfloat16):
         return x.astype(dtype)
-    salt = _mixed(_mixed(np.array([leaf + 1], np.uint32)))[0]
+    salt = _mixed(_mixed(np.array([leaf + 1], np.uint32)))[0] | np.uint32(1)
     return _round_leaf(x.astype(jnp.float32), seed, salt, rows, np.dtype(dtype), slot)
 
 
@@ -91,13 +93,13 @@ def _round_leaf(
         else:
             index = lax.broadcasted_iota(jnp.uint32, x.shape, axis, out_sharding=sharding)
         code = (code + index) * stride
-    return rounded(x, _mixed(code ^ salt), dtype, slot)
+    return rounded(x, _mixed(code, salt), dtype, slot)
 
 
-def _mixed(code: Any) -> Any:
+def _mixed(code: Any, odd: Any = _ODD) -> Any:
     """A permutation of 32-bit words, whose high bits each depend on all the bits of `code`."""
     code = (code ^ code >> 16) * np.uint32(0x21F0AAAD)
-    return (code ^ code >> 15) * np.uint32(0x735A2D97)
+    return (code ^ code >> 15) * odd
 
 
 @partial(jax.jit, static_argnums=(2, 3))
@@ -111,26 +113,26 @@ def rounded(x: Array, bits: Array | None, dtype: np.dtype, nonzero: bool) -> Arr
         # The square of an ordinary gradient is too small for float16, although the gradient is not.
         least = float(jnp.finfo(dtype).smallest_subnormal)
         x = jnp.where(jnp.abs(x) < least, jnp.sign(x) * least, x)
-    return (x if bits is None else _neighbour(dtype, x, bits)).astype(dtype)
+    return x.astype(dtype) if bits is None else _neighbour(dtype, x, bits)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _neighbour(dtype: np.dtype, x: Array, bits: Array) -> Array:
     """Adds noise to the bits of `x` that `dtype` lacks, and then clears them."""
-    spare = jnp.finfo(x.dtype).nmant - jnp.finfo(dtype).nmant
 
-    def chopped(x: Array) -> Array:
-        noisy = lax.bitcast_convert_type(x, jnp.uint32) + (bits >> 32 - spare)
-        return lax.bitcast_convert_type(noisy & np.uint32(2**32 - 2**spare), x.dtype)
+    def noisy(x: Array, spare: int) -> Array:
+        word = lax.bitcast_convert_type(x, jnp.uint32)
+        return (word + jnp.where(jnp.isnan(x), 0, bits >> 32 - spare)) >> spare
 
     if dtype == jnp.bfloat16:
-        return jnp.where(jnp.isnan(x), x, chopped(x))
+        return lax.bitcast_convert_type(noisy(x, 16).astype(jnp.uint16), dtype)
     # Subnormal numbers are spaced like the smallest normal ones, so they are rounded among those.
     size, tiny = jnp.abs(x), float(jnp.finfo(dtype).tiny)
     lift = jnp.where(size < tiny, np.float32(tiny), 0)
-    return jnp.sign(x) * (chopped(size + lift) - lift)
+    size = lax.bitcast_convert_type(noisy(size + lift, 13) << 13, x.dtype) - lift
+    return (jnp.sign(x) * size).astype(dtype)
 
 
 @_neighbour.defjvp
 def _neighbour_jvp(dtype: np.dtype, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _neighbour(dtype, *primals), tangents[0]  # On average, rounding changes nothing.
+    return _neighbour(dtype, *primals), tangents[0].astype(dtype)  # As for a cast.

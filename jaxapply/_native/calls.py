@@ -69,6 +69,8 @@ class LoopCall:
             along_row = self.by_rows and self.graph.maker[var].params["dimension"]
             node = self._node("iota", var)._replace(period=period if along_row else ())
             return node, self.graph.constant(np.array(period, np.int64).view(np.int32))
+        if (word := self.graph.words.get(var, 32)) < 32:  # A constant shift is one instruction.
+            return self._node("scalar", var)._replace(value=word), var
         return self._node("array" if shape(var) else "scalar", var), var
 
     def _input(self, node: Node, var: Var) -> int:

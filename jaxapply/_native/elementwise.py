@@ -24,6 +24,7 @@ class Node(NamedTuple):
         operands: Their positions in the program.
         column: Which one to take, if the name is "column".
         period: For an "iota" along a row, how long each value lasts and how many there are.
+        value: That of a "scalar" which is part of the program, as the count of a shift is.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Node(NamedTuple):
     operands: tuple[int, ...] = ()
     column: int = 0
     period: tuple[int, ...] = ()
+    value: int | None = None
 
     @property
     def itemsize(self) -> int:
@@ -56,7 +58,7 @@ class Program(NamedTuple):
 # The type of each dtype in memory. In registers, the half types are `float` and a bool is `i1`.
 STORED = {
     **{"float64": "double", "float32": "float", "float16": "half", "bfloat16": "i16"},
-    **{"int32": "i32", "uint32": "i32", "bool": "i8"},
+    **{"int32": "i32", "uint32": "i32", "uint16": "i16", "bool": "i8"},
 }
 
 
@@ -157,6 +159,11 @@ def knows(name: str, operands: Sequence[str], result: str) -> bool:
     """Whether a loop can compute this primitive on these dtypes."""
     if not all(map(holds, (*operands, result))):
         return False
+    if "uint16" in (*operands, result):  # It serves only to make a bfloat16 from its bits.
+        return (name, *operands, result) in (
+            ("convert_element_type", "uint32", "uint16"),
+            ("bitcast_convert_type", "uint16", "bfloat16"),
+        )
     if name == "select_n":
         return len(operands) == 3 and operands[0] == "bool"
     if name == "convert_element_type":  # From float64 to a half type, it would round twice.
@@ -222,8 +229,11 @@ def _compute(
         return x
     if name == "select_n":
         return x.where(others[1], others[0])
+    if dtype == "uint16":
+        return x.cast("trunc", "i16")
     if name == "bitcast_convert_type":
-        return x.cast("bitcast", STORED[dtype])
+        x = x.cast("zext", "i32") << 16 if dtype == "bfloat16" else x
+        return x.cast("bitcast", "float" if "float" in dtype else "i32")
     if name == "convert_element_type":
         return _round(_convert(x, source, dtype), dtype)
     if name == "pow" and (needed := _needed(program, position, known)):

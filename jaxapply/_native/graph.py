@@ -105,6 +105,8 @@ class Graph:
     def __init__(self, jaxpr: Any) -> None:
         self._jaxpr = jaxpr
         self._constants: dict[Var, Any] = {}
+        self._equal: dict[Any, Var] = {}
+        self.words: dict[Var, int] = {}
         self.equations: list[Equation] = []
         self.inputs = [Var(x) for x in jaxpr.in_avals]
         self.outputs = self._inline(jaxpr, self.inputs)
@@ -159,6 +161,9 @@ class Graph:
         return [read(x) for x in jaxpr.outvars]
 
     def _constant(self, like: Any, value: Any) -> Var:
+        if dtype(like) == "uint32" and not shape(like) and not isinstance(value, jax.Array):
+            self.words[var := self.constant(np.array(value, np.uint32))] = int(value)
+            return var
         self._constants[var := Var(like.aval)] = value
         return var
 
@@ -180,7 +185,9 @@ class Graph:
         )
 
     def constant(self, value: np.ndarray) -> Var:
-        self._constants[var := Var(jax.typeof(value))] = value
+        """One variable for equal integers, so that a loop does the same work on them only once."""
+        aval = jax.typeof(value)
+        self._constants[var := self._equal.setdefault((aval, value.tobytes()), Var(aval))] = value
         return var
 
     def operands(self, var: Var) -> Sequence[Any]:

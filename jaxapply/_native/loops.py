@@ -60,6 +60,8 @@ class _Body:
         self.counters: dict[int, _Counter] = {}
         self.scalars = {
             i: load(self.arrays[i], x.dtype, 0, 1)
+            if x.value is None
+            else Value(f, "i32", str(x.value)).spread(1)
             for i, x in enumerate(program.inputs)
             if x.name == "scalar"
         }

@@ -121,7 +121,8 @@ def test_a_dtype_in_the_place_of_the_state_is_refused():
 
 
 def test_catching_up_never_rounds_a_slot_of_squares_to_zero():
-    tx, table = ja.catch_up(ja.rmsprop(1e-3, initial_scale=1e-6)), jnp.ones(2, jnp.float16)
+    tx = ja.catch_up(ja.rmsprop(1e-3, initial_scale=1e-6, state_dtype=jnp.float16))
+    table = jnp.ones(2, jnp.float16)
 
     def step(_, both):
         rows = ja.select_rows(both[0], [0], both[1])
