@@ -72,17 +72,22 @@ class Flat:
     """A jaxpr as one list of equations, with no literals and no dead code.
 
     `expand` gives the jaxpr that takes the place of an equation, or None to keep the equation.
+    The first inputs may be `given` as variables of another `Flat`.
 
     Attributes:
         constants: The value of each variable that stands for a literal or a constant.
         maker: The equation that computes each of the other variables, apart from the inputs.
         position: The order in which those are computed.
+        callers: For each of those, the expanded equations that it lay in, innermost first.
     """
 
-    def __init__(self, jaxpr: Any, expand: Callable[[Equation], Any] = body) -> None:
+    def __init__(
+        self, jaxpr: Any, expand: Callable[[Equation], Any] = body, given: Sequence[Var] = ()
+    ) -> None:
+        self.callers: dict[Var, tuple[Equation, ...]] = {}
         self.constants: dict[Var, Any] = {}
         self.equations: list[Equation] = []
-        self.inputs = [core.Var(x.aval) for x in opened(jaxpr)[0].invars]
+        self.inputs = [*given, *(core.Var(x.aval) for x in opened(jaxpr)[0].invars[len(given) :])]
         self.outputs = self._inline(jaxpr, self.inputs, expand)
         self.equations = _live(self.equations, self.outputs)
         self.maker = {x: equation for equation in self.equations for x in equation.outvars}
@@ -92,7 +97,7 @@ class Flat:
         return self.maker[var].invars if var in self.maker else ()
 
     def _inline(
-        self, closed: Any, inputs: Sequence[Var], expand: Callable[[Equation], Any]
+        self, closed: Any, inputs: Sequence[Var], expand: Callable[[Equation], Any], *calls: Any
     ) -> list[Var]:
         jaxpr, constants = opened(closed)
         names = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -107,8 +112,9 @@ class Flat:
             equation = old.replace(invars=operands, outvars=results)
             if (inner := expand(equation)) is None:
                 self.equations.append(equation)
+                self.callers.update(dict.fromkeys(results, calls))
             else:
-                results = self._inline(inner, operands, expand)
+                results = self._inline(inner, operands, expand, equation, *calls)
             names.update(zip(old.outvars, results, strict=True))
         return [read(x) for x in jaxpr.outvars]
 
