@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from ._core.rounding import check_key, is_half, round_randomly, seed_of, widened
+from ._core.rounding import Seed, check_key, is_half, round_randomly, seed_of, widened
 from ._core.skipping import skipping_none
 from ._core.types import Tree
 from ._native import fuse
@@ -70,21 +70,22 @@ def stepped(
     no transform needs the key, however deeply it is nested, and each leaf has its own number.
     """
     step = partial(skipping_none, partial(tx.update, **extra_args))
-    if rounding_key is not None:
+    seed = None if rounding_key is None else seed_of(rounding_key)
+    if seed is not None:
         # A transform that casts its own slots, as `mu_dtype` does, refuses wide ones in a `cond`.
         # Any other error is raised again below.
         with contextlib.suppress(TypeError):
             wide_state = widened(opt_state)
             updates, new = step(widened(grads), wide_state, widened(params))
-            new = _round_slots(new, wide_state, opt_state, params, rounding_key)
-            return add_updates(updates, params, params, rounding_key), new
+            new = _round_slots(new, wide_state, opt_state, params, seed)
+            return add_updates(updates, params, params, seed), new
     updates, new = step(grads, opt_state, params)
-    return add_updates(updates, params, params, rounding_key), new
+    return add_updates(updates, params, params, seed), new
 
 
-def _round_slots(new: Any, wide: Any, old: Any, params: Tree, key: Array) -> optax.OptState:
+def _round_slots(new: Any, wide: Any, old: Any, params: Tree, seed: Seed) -> optax.OptState:
     """The state `new`, in half precision wherever `old` is. It may have gained leaves."""
-    seed, first = seed_of(key), len(jax.tree.leaves(params))
+    first = len(jax.tree.leaves(params))
     places = {path: i for i, (path, _) in enumerate(jax.tree.leaves_with_path(old))}
     old, wide = jax.tree.leaves(old), jax.tree.leaves(wide)
 
@@ -98,10 +99,9 @@ def _round_slots(new: Any, wide: Any, old: Any, params: Tree, key: Array) -> opt
     return jax.tree.map_with_path(narrowed, new)
 
 
-def add_updates(updates: Tree, params: Tree, stored: Tree, key: Array | None) -> Tree:
-    """Returns `params + updates` in the dtypes of `stored`, rounded at random if given a `key`."""
+def add_updates(updates: Tree, params: Tree, stored: Tree, seed: Seed | None) -> Tree:
+    """Returns `params + updates` in the dtypes of `stored`, rounded at random if given a `seed`."""
     numbers = itertools.count()
-    seed = None if key is None else seed_of(key)
 
     def add(param: Any, update: Any, like: Any) -> Any:
         leaf = next(numbers)

@@ -122,7 +122,7 @@ def _neighbour(dtype: np.dtype, x: Array, bits: Array) -> Array:
 
     def noisy(x: Array, spare: int) -> Array:
         word = lax.bitcast_convert_type(x, jnp.uint32)
-        return (word + jnp.where(jnp.isnan(x), 0, bits >> 32 - spare)) >> spare
+        return (word + jnp.where(jnp.isnan(x), np.uint32(0), bits >> 32 - spare)) >> spare
 
     if dtype == jnp.bfloat16:
         return lax.bitcast_convert_type(noisy(x, 16).astype(jnp.uint16), dtype)

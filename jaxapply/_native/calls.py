@@ -66,8 +66,11 @@ class LoopCall:
         if self.graph.repeats_a_row(var):
             return self._node("row", var), self.graph.operands(var)[0]
         if period := self.graph.period(var):
-            along_row = self.by_rows and self.graph.maker[var].params["dimension"]
-            node = self._node("iota", var)._replace(period=period if along_row else ())
+            axis, node = self.graph.maker[var].params["dimension"], self._node("iota", var)
+            if self.by_rows:
+                node = node._replace(period=period if axis else ())
+            else:
+                node = node._replace(ends=(axis == 0, axis == len(shape(var)) - 1))
             return node, self.graph.constant(np.array(period, np.int64).view(np.int32))
         if (word := self.graph.words.get(var, 32)) < 32:  # A constant shift is one instruction.
             return self._node("scalar", var)._replace(value=word), var

@@ -24,6 +24,7 @@ class Node(NamedTuple):
         operands: Their positions in the program.
         column: Which one to take, if the name is "column".
         period: For an "iota" along a row, how long each value lasts and how many there are.
+        ends: For an "iota" in a dense loop, whether its axis is the first, and whether the last.
         value: That of a "scalar" which is part of the program, as the count of a shift is.
     """
 
@@ -33,6 +34,7 @@ class Node(NamedTuple):
     operands: tuple[int, ...] = ()
     column: int = 0
     period: tuple[int, ...] = ()
+    ends: tuple[bool, ...] = ()
     value: int | None = None
 
     @property

@@ -24,8 +24,10 @@ _LINE, _PAGE = 64, 4096  # The bytes in a line of cache, and in a page of memory
 class _Counter:
     """An iota in a dense loop, `index // run % length`, with no division for a whole vector."""
 
-    def __init__(self, f: Loop, period: Value) -> None:
-        self.run, self.length = (period.at("i64", i).load("i64") for i in range(2))
+    def __init__(self, f: Loop, period: Value, first: bool, last: bool) -> None:
+        # The first axis never wraps and the last has runs of 1, so LLVM can drop most of the work.
+        self.run = f.integer(1) if last else period.load("i64")
+        self.length, self.wraps = period.at("i64", 1).load("i64"), not first
         self.offsets, self.values = (f.local(f"<{LANES} x i32>") for _ in range(2))
         for address, x in zip(
             (self.offsets, self.values), self._at(f.start.counting(LANES)), strict=True
@@ -46,7 +48,9 @@ class _Counter:
         values = self.values.load("i32", lanes)
         following = values + self.steps[1].spread(lanes) + (offsets >= run).cast("zext", "i32")
         self.offsets.store(offsets.intrinsic("umin", offsets - run))
-        self.values.store(following.intrinsic("umin", following - length))
+        self.values.store(
+            following.intrinsic("umin", following - length) if self.wraps else following
+        )
         return values
 
 
@@ -152,7 +156,7 @@ def dense(program: Program) -> str:
     body = _Body(f, program, 0)
     for i, x in enumerate(program.inputs):
         if x.name == "iota":
-            body.counters[i] = _Counter(f, body.arrays[i])
+            body.counters[i] = _Counter(f, body.arrays[i], *x.ends)
     f.in_lanes(f.start, f.stop, body.elements)
     return f.register(lambda f: size(f.result(0)), _GRAIN, _LONGEST)
 

@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from .._core import checks
-from .._core.rounding import check_key
+from .._core.rounding import check_key, seed_of
 from .._core.types import Tree
 from .._native import fuse
 from .._step import add_updates
@@ -99,7 +99,8 @@ def update_rows(
             check_around_catch_up(
                 update, small_grads, (small_state, small), (state_places, param_places)
             )
-        stepped = add_updates(updates, small, params, rounding_key)
+        seed = None if rounding_key is None else seed_of(rounding_key)
+        stepped = add_updates(updates, small, params, seed)
         return (
             _map(_put_weights, updates, params, param_places, stepped),
             jax.tree.map(_put, opt_state, state_places, new_state),
