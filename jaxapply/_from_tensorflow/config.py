@@ -10,8 +10,8 @@ import numpy as np
 import optax
 
 from .._core import checks
-from .._core.types import ScalarOrSchedule
-from . import table
+from .._core.types import ScalarOrSchedule, Tree
+from . import exclusions, table
 from .plan import Plan
 from .refusal import BY_HAND, refusal
 from .schedules import SCHEDULES
@@ -38,6 +38,15 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         beta=0.0,
     ),
     "Lion": dict(learning_rate=0.001, beta_1=0.9, beta_2=0.99),
+    "Lamb": _BETAS,
+    "Adafactor": dict(
+        learning_rate=0.001,
+        beta_2_decay=-0.8,
+        epsilon_1=1e-30,
+        epsilon_2=0.001,
+        clip_threshold=1.0,
+        relative_step=True,
+    ),
 }
 _OTHER_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
     (table.LEGACY.title, "Nadam"): dict(decay=0.004),
@@ -45,8 +54,10 @@ _OTHER_DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {
     (table.KERAS_2.title, "Lion"): dict(learning_rate=0.0001),
 }
 # Keys that have no effect on the step.
-_INERT = "name", "jit_compile", "is_legacy_optimizer", "ema_momentum", "ema_overwrite_frequency"
-_SCALING = "name", "dynamic", "initial_scale", "dynamic_growth_steps"
+_INERT = "name", "jit_compile", "is_legacy_optimizer"
+_SCALING = "name", "dynamic", "initial_scale", "dynamic_growth_steps", "loss_scale", "ema_momentum"
+# Keys in files from before TensorFlow 2, and what they were renamed to.
+_RENAMED = {"lr": "learning_rate", "schedule_decay": "decay"}
 _ENVELOPE = "module", "registered_name", "shared_object_id", "__passive_serialization__"
 
 _SCALERS = "LossScaleOptimizer", "LossScaleOptimizerV3"
@@ -54,7 +65,7 @@ _REQUIRED = inspect.Parameter.empty
 
 
 def from_keras_config(
-    config: Mapping[str, Any], *, catch_up: bool = False
+    config: Mapping[str, Any], *, exclude_from_weight_decay: Tree = None, catch_up: bool = False
 ) -> optax.GradientTransformation:
     """The Optax transform that takes the same steps as a Keras optimizer.
 
@@ -64,6 +75,9 @@ def from_keras_config(
         config: The dict that `keras.optimizers.serialize` writes, in Keras 2 or 3. Missing keys
             take Keras's defaults. The learning rate is a number, one of Keras's built-in schedules
             in serialized form, or an Optax schedule.
+        exclude_from_weight_decay: The parameters that do not decay, which Keras leaves out of a
+            config. Pass regular expressions to search for in paths such as `dense/bias`, or a tree
+            like the parameters' that holds True for each of them.
         catch_up: Whether to wrap the transform in `catch_up`, as `from_tensorflow` can.
 
     Raises:
@@ -80,18 +94,18 @@ def from_keras_config(
     where = "config"
     name, given = _open(where, config, [*_DEFAULTS, *_SCALERS], BY_HAND)
     if name in _SCALERS:
-        scaler = _complete(where, name, given, {"inner_optimizer": _REQUIRED}, _SCALING)
-        where, config = scaler.popitem()
+        where, config = "inner_optimizer", _inner_optimizer(name, given)
         name, given = _open(where, config, _DEFAULTS, BY_HAND)
 
     family = _family(name, config.get("module") or "", given)
-    if family is table.LEGACY and "lr" in given:  # The key in files from before TensorFlow 2.
-        given["learning_rate"] = given.pop("lr")
-    defaults = dict.fromkeys(family.options) | _DEFAULTS[name]
+    if family is table.LEGACY:
+        given = _modernized(name, given)
+    defaults = {key: 0.99 if key == "ema_momentum" else None for key in family.options}
+    defaults |= _DEFAULTS[name]
     defaults |= _OTHER_DEFAULTS.get((family.title, name), {})
     settings = _complete(where, name, given, defaults, _INERT)
     rate = _rate(settings.pop("learning_rate"))
-    settings = {key: _number(key, x, defaults[key] is None) for key, x in settings.items()}
+    settings = {key: _number(key, x, key in family.options) for key, x in settings.items()}
     clips = [key for key in table.CLIPS if settings[key] is not None]
     if family is table.KERAS_3 and len(clips) > 1:  # Keras refuses too. Only one would apply.
         remedy = "Keep one, and put the other in front with `optax.chain`"
@@ -99,7 +113,30 @@ def from_keras_config(
 
     recipe = family.recipe(name, lambda: settings["momentum"])
     catch_up = checks.flag(OP, "catch_up", catch_up)
-    return Plan(OP, family, recipe, settings, catches_up=catch_up).build(rate)
+    patterns, decays = exclusions.parse(OP, exclude_from_weight_decay)
+    tx = Plan(OP, family, recipe, settings, decays, patterns, catch_up).build(rate)
+    return exclusions.checking(OP, tx, decays, patterns)
+
+
+def _inner_optimizer(name: str, given: Mapping[str, Any]) -> Any:
+    """The entry of the optimizer inside a `LossScaleOptimizer`."""
+    # Older releases of Keras 3 wrote an optimizer's options for the wrapper too, all of them unset.
+    given = {key: x for key, x in given.items() if x or key not in table.KERAS_3.options}
+    if "optimizer" in given:  # The key up to TensorFlow 2.3.
+        given["inner_optimizer"] = given.pop("optimizer")
+    scaler = _complete("config", name, given, {"inner_optimizer": _REQUIRED}, _SCALING)
+    return scaler["inner_optimizer"]
+
+
+def _modernized(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A legacy optimizer's settings, as its class reads those of older releases."""
+    settings = dict(given)
+    for old, new in _RENAMED.items():
+        if old in settings and (old == "lr" or name == "Nadam"):
+            settings[new] = settings.pop(old)
+    if "epsilon" in settings and settings["epsilon"] is None:
+        del settings["epsilon"]
+    return settings
 
 
 def _open(
@@ -131,9 +168,13 @@ def _open(
 
 def _family(name: str, module: str, given: Mapping[str, Any]) -> table.Family:
     """The generation of Keras that wrote a config. If nothing tells, it is Keras 3."""
+    if name not in table.KERAS_2.recipes:
+        return table.KERAS_3
     if given.get("is_legacy_optimizer") is False or "jit_compile" in given:
         return table.KERAS_2
-    legacy = "legacy" in module or (not module and "decay" in given)
+    legacy = "legacy" in module or (
+        not module and not given.keys().isdisjoint({"decay", *_RENAMED})
+    )
     if legacy and name in table.LEGACY.recipes:
         return table.LEGACY
     return table.KERAS_2 if module.startswith("tf_keras.") else table.KERAS_3

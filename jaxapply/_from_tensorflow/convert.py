@@ -1,6 +1,7 @@
 """Builds the transform, the parameters and the state from what a reader finds."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,9 +14,13 @@ from jax.tree_util import keystr
 
 from .._core import checks
 from .._core.types import ScalarOrSchedule, Tree
+from . import exclusions
+from .accumulation import AccumulationState
+from .average import AverageState
 from .plan import Plan
 from .readers import OP, Reader, is_variable, reader_for
 from .refusal import refusal
+from .table import KERAS_3
 
 _PASS_STEP = "Pass the number of finished steps, or your `global_step` variable"
 
@@ -27,6 +32,7 @@ def from_tensorflow(
     learning_rate: ScalarOrSchedule | None = None,
     step: Any = None,
     session: Any = None,
+    exclude_from_weight_decay: Tree = None,
     catch_up: bool = False,
 ) -> tuple[optax.GradientTransformation, Tree, optax.OptState]:
     """Carries a TensorFlow training run over to JAX. Returns `(tx, params, opt_state)`.
@@ -38,14 +44,18 @@ def from_tensorflow(
 
     Args:
         optimizer: An optimizer of `tf.compat.v1.train` or `tf_keras.optimizers.legacy`, or the SGD,
-            Adagrad, Adadelta, Adam, AdamW, Adamax, Nadam, RMSprop, Ftrl or Lion of Keras 2 or 3.
-            It may be inside a `LossScaleOptimizer`, and `tx` then takes unscaled gradients.
+            Adagrad, Adadelta, Adam, AdamW, Adamax, Nadam, RMSprop, Ftrl, Lion, Adafactor or Lamb of
+            Keras 2 or 3. It may be inside a `LossScaleOptimizer`, and `tx` then takes unscaled
+            gradients.
         variables: Any pytree of TensorFlow or Keras variables that the optimizer trains.
         learning_rate: A number or an Optax schedule, to replace the optimizer's rate. You must
             pass it if that rate is a custom schedule, a function or a computed tensor.
         step: Where the schedule resumes: an integer, or a variable such as `global_step`. By
             default it is the optimizer's own count, which most v1 optimizers lack.
         session: The session that holds the values, in graph mode.
+        exclude_from_weight_decay: Variables that do not decay, beside those that the optimizer
+            knows of. A loaded optimizer has forgotten them. It is read as in `from_keras_config`,
+            and a pattern may also match a variable's name.
         catch_up: Whether to wrap the transform in `catch_up`, so that row steps continue a dense
             run of Adam, AdamW, SGD, momentum, RMSprop or Adagrad.
 
@@ -59,7 +69,7 @@ def from_tensorflow(
     by_path = {keystr(path): x for path, x in jax.tree.leaves_with_path(variables)}
     plan = replace(
         reader.plan(),
-        decays={path: reader.decays(x) for path, x in by_path.items()},
+        decays=_decays(reader, variables, exclude_from_weight_decay),
         catches_up=checks.flag(OP, "catch_up", catch_up),
     )
     rate, count = _rate_and_count(reader, learning_rate, step)
@@ -118,6 +128,19 @@ def _parameters(reader: Reader, variables: Tree) -> Tree:
     return jax.tree.map_with_path(copy, variables)
 
 
+def _decays(reader: Reader, variables: Tree, excluded: Any) -> dict[str, bool]:
+    """For each variable's path, whether weight decay applies to it."""
+    patterns, decays = exclusions.parse(OP, excluded)
+    chosen = jax.tree.leaves(exclusions.mask_for(OP, variables, decays))
+    leaves = jax.tree.leaves_with_path(variables)
+    names = [(exclusions.name_of(path), x.name) for path, x in leaves]
+    exclusions.check_names(OP, patterns, [name for pair in names for name in pair])
+    return {
+        keystr(path): wanted and reader.decays(x) and not exclusions.matches(patterns, *pair)
+        for (path, x), wanted, pair in zip(leaves, chosen, names, strict=True)
+    }
+
+
 def _rate_and_count(
     reader: Reader, learning_rate: ScalarOrSchedule | None, step: Any
 ) -> tuple[ScalarOrSchedule, int]:
@@ -152,17 +175,26 @@ def _position(step: np.ndarray) -> int:
 def _carry(
     reader: Reader, plan: Plan, by_path: dict[str, Any], count: int, state: Any, params: Tree
 ) -> Any:
-    """A fresh `state` for `params`, with the optimizer's count and slots in it."""
+    """One layer's fresh `state`, with the optimizer's count and slots in it."""
 
-    def slot(name: str, path: Any, _: Any) -> jax.Array:
-        return jnp.array(reader.array(reader.slot(by_path[keystr(path)], name)))
+    def slot(name: str, path: Any, fresh: jax.Array) -> jax.Array:
+        return jnp.array(reader.array(reader.slot(by_path[keystr(path)], name)), fresh.dtype)
 
-    state = state._replace(count=jnp.asarray(min(count, 2**31 - 1), jnp.int32))
+    def filled(slots: Mapping[str, str], **counts: int) -> Any:
+        fields = {name: jnp.asarray(min(x, 2**31 - 1), jnp.int32) for name, x in counts.items()}
+        for ours, theirs in slots.items() if reader.is_built() else ():
+            fields[ours] = jax.tree.map_with_path(partial(slot, theirs), getattr(state, ours))
+        return state._replace(**fields)
+
+    if isinstance(state, AverageState):
+        if plan.family is KERAS_3 and not count:  # It holds zeros until its first step.
+            return state
+        return filled({"average": "_model_variables_moving_average"}, count=count)
+    if isinstance(state, AccumulationState):
+        return filled({"total": "_accumulated_gradients"}, pending=count % plan.cycle)
+    state = filled(reader.recipe.slots, count=count // plan.cycle)
     if not reader.is_built():
         return state
-    for ours, theirs in reader.recipe.slots.items():
-        if getattr(state, ours) is not None:  # `vhat` and `mg` come with an option.
-            state = state._replace(**{ours: jax.tree.map_with_path(partial(slot, theirs), params)})
     for ours, theirs in reader.recipe.scalars.items():
         state = state._replace(**{ours: jnp.full_like(getattr(state, ours), reader.number(theirs))})
     return reader.recipe.adjust(state, **plan.arguments)

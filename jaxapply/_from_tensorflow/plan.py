@@ -1,33 +1,34 @@
 """From an optimizer's settings to its transform, whether they are live or from a config."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import optax
 
+from .._core import checks
 from .._core.types import ScalarOrSchedule, Tree
 from .._rows import catch_up
 from . import table
+from .accumulation import accumulate
+from .average import keep_average
+from .exclusions import mask_for
 from .refusal import refusal
-from .transforms import clip_by_leaf_norm, decay_before, mask_for, rate_at
+from .transforms import clip_by_global_norm, clip_by_leaf_norm, decay_before, in_float32, rate_at
 
 Carry = Callable[[Any, Tree], Any]
-"""Takes a fresh state and its parameters, and returns that state with a run's slots and count."""
+"""Takes one layer's fresh state and the parameters, and returns it with a run's values in it."""
 
 _FLAGS = "nesterov", "amsgrad", "centered"
 _CLIPS = {
     "clipvalue": optax.clip,
     "clipnorm": clip_by_leaf_norm,
-    "global_clipnorm": optax.clip_by_global_norm,
+    "global_clipnorm": clip_by_global_norm,
 }
-# What takes the place of each option that cannot be reproduced.
-_INSTEAD = {
-    "use_ema": "average the weights with `optax.incremental_update`",
-    "gradient_accumulation_steps": "use `optax.MultiSteps`, with `iterations` divided by it",
-    "loss_scale_factor": "multiply the loss by the factor and divide the gradients by it",
-}
+_WHOLE = checks.Limit("a whole number in [1, 2**31)", lambda x: 1 <= x < 2**31 and x % 1 == 0)
+_SHARE = checks.Limit("in [0, 1]", lambda x: 0 <= x <= 1)
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Plan:
     Attributes:
         settings: A plain number for each setting that the recipe and its family name.
         decays: For each parameter's path, whether weight decay applies. If empty, it always does.
+        excluded: Patterns for the names of further parameters to which it does not apply.
         catches_up: Whether to wrap the transform in `catch_up`.
     """
 
@@ -45,15 +47,37 @@ class Plan:
     recipe: table.Recipe
     settings: Mapping[str, Any]
     decays: Mapping[str, bool] = field(default_factory=dict)
+    excluded: Sequence[re.Pattern[str]] = ()
     catches_up: bool = False
 
     def __post_init__(self) -> None:
-        for option, instead in _INSTEAD.items():
-            if value := self.settings.get(option):
-                name = "optimizer" if self.op == "from_tensorflow" else "config"
-                wanted = "use only options that can be reproduced"
-                remedy = f"Set it to None before converting, and in JAX {instead}"
-                raise ValueError(refusal(self.op, name, wanted, f"`{option}={value}`", remedy))
+        if factor := self.settings.get("loss_scale_factor"):
+            name = "optimizer" if self.op == "from_tensorflow" else "config"
+            wanted = "use only options that can be reproduced"
+            received = f"`loss_scale_factor={factor}`"
+            remedy = (
+                "Set it to None before converting, and in JAX multiply the loss by the factor and "
+                "divide the gradients by it"
+            )
+            raise ValueError(refusal(self.op, name, wanted, received, remedy))
+        if self.catches_up and (self.averages or self.cycle > 1):
+            wanted = "be used without `use_ema` and `gradient_accumulation_steps`"
+            remedy = "Leave `catch_up` out, and take dense steps with `apply_gradients`"
+            raise ValueError(refusal(self.op, "catch_up", wanted, True, remedy))
+
+    @property
+    def averages(self) -> bool:
+        """Whether the optimizer keeps an average of the weights."""
+        return bool(self.settings.get("use_ema"))
+
+    @property
+    def cycle(self) -> int:
+        """How many gradients make one step."""
+        return self._whole("gradient_accumulation_steps") or 1
+
+    def _whole(self, key: str) -> int | None:
+        value = self.settings.get(key)
+        return int(checks.scalar(self.op, key, value, _WHOLE)) if value else None
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -67,20 +91,37 @@ class Plan:
         self, rate: ScalarOrSchedule, carry: Carry | None = None
     ) -> optax.GradientTransformation:
         """The whole transform. Its `init` passes each fresh state through `carry`, if given."""
-        rate = self._decayed(rate)
+        rate = self._per_step(rate)
         step = self.recipe.factory(learning_rate=rate, **self.arguments)
         applies = not self.decays or any(self.decays.values())
         weight_decay = (applies and self.settings.get("weight_decay")) or 0.0
         if self.catches_up:
-            tx = self._catching_up(step, weight_decay, carry)
+            step = tx = self._catching_up(step, weight_decay, carry)
         else:
-            tx = step
+            tx = _carrying(step, carry)
             if weight_decay:
-                tx = decay_before(self.op, step, rate, weight_decay, self.decays)
-            if carry:
-                tx = tx._replace(init=lambda params: carry(step.init(params), params))
-        clips = self.clipping()
-        return optax.chain(*clips, tx) if clips else tx
+                tx = decay_before(self.op, tx, rate, weight_decay, self._mask)
+        # The order of these layers is that of the stored state.
+        if clips := self.clipping():
+            tx = optax.chain(*clips, tx)
+        if self.cycle > 1:
+            tx = _carrying(accumulate(self.op, tx, self.cycle), carry)
+        if self.averages:
+            tx = _carrying(self._averaging(tx), carry)
+        return tx if tx is step else in_float32(self.op, tx)
+
+    def _mask(self, params: Tree) -> Tree:
+        return mask_for(self.op, params, self.decays, self.excluded)
+
+    def _averaging(self, inner: optax.GradientTransformation) -> optax.GradientTransformation:
+        return keep_average(
+            self.op,
+            inner,
+            momentum=checks.scalar(self.op, "ema_momentum", self.settings["ema_momentum"], _SHARE),
+            overwrite_every=self._whole("ema_overwrite_frequency"),
+            cycle=self.cycle,
+            keras_3=self.family is table.KERAS_3,
+        )
 
     def _catching_up(
         self, step: optax.GradientTransformation, weight_decay: float, carry: Carry | None
@@ -100,10 +141,10 @@ class Plan:
             return tx._replace(init=lambda x: tx.init(x, carry(step.init(x), x)))
 
         def labels(params: Tree) -> Tree:
-            mask = mask_for(self.op, params, self.decays)
+            mask = self._mask(params)
             return jax.tree.map(lambda decays: "decayed" if decays else "excluded", mask)
 
-        if not weight_decay or all(self.decays.values()):
+        if not weight_decay or (all(self.decays.values()) and not self.excluded):
             return wrapped(weight_decay)
         return optax.partition({"decayed": wrapped(weight_decay), "excluded": wrapped(0.0)}, labels)
 
@@ -115,9 +156,19 @@ class Plan:
             chosen = [x for x in table.CLIPS if (self.settings.get(x) or 0) > 0][:1]
         return [_CLIPS[x](self.settings[x]) for x in chosen]
 
-    def _decayed(self, rate: ScalarOrSchedule) -> ScalarOrSchedule:
-        """The rate under the legacy option `decay`, which Nadam uses for something else."""
-        decay = self.settings.get("decay")
-        if not decay or "decay" in self.recipe.arguments.values():
-            return rate
-        return lambda count: rate_at(rate, count) / (1 + decay * count.astype(float))
+    def _per_step(self, rate: ScalarOrSchedule) -> ScalarOrSchedule:
+        """The rate that a step really uses, as a number or a function of the steps before it."""
+        decay, cycle = self.settings.get("decay"), self.cycle
+        # Nadam uses this legacy option for something else.
+        if decay and "decay" not in self.recipe.arguments.values():
+            return lambda count: rate_at(rate, count) / (1 + decay * count.astype(float))
+        if cycle > 1 and callable(rate):
+            # A schedule counts batches, and a step comes with the last batch of its cycle.
+            return lambda count: rate(count * cycle + (cycle - 1))
+        return rate
+
+
+def _carrying(
+    tx: optax.GradientTransformation, carry: Carry | None
+) -> optax.GradientTransformation:
+    return tx._replace(init=lambda params: carry(tx.init(params), params)) if carry else tx

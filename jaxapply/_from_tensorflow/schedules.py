@@ -11,20 +11,23 @@ import numpy as np
 from jax import Array, lax
 
 
-def _float(count: Array) -> Array:
-    return jnp.asarray(count).astype(jnp.float32)
+def _float(x: Array | float) -> Array:
+    return jnp.asarray(x).astype(jnp.float32)
 
 
-def _divisor(value: float, count: Array) -> Array:
-    """`value`, made to depend on the count so that XLA really divides by it.
+def _quotient(x: Array, y: Array | float) -> Array:
+    """`x / y`, and exactly a whole number where it should be one.
 
-    XLA multiplies by the inverse of a constant, which can fall short of a whole number of periods.
+    Plain division can fall short of that, and a stair would then end a step late. XLA multiplies by
+    the inverse of a constant, and does not round its quotients correctly on every device.
     """
-    return lax.optimization_barrier(value + 0 * _float(count))
+    whole, rest = jnp.divmod(x, y)
+    return _float(whole) + _float(rest) / _float(y)
 
 
 def _periods(count: Array, length: float, staircase: bool = False) -> Array:
-    periods = _float(count) / _divisor(length, count)
+    whole = length % 1 == 0 and length < 2**31
+    periods = _quotient(count, int(length)) if whole else _quotient(_float(count), length)
     return jnp.floor(periods) if staircase else periods
 
 
@@ -107,8 +110,9 @@ def _cosine_restarts(
     if t_mul == 1:
         restarts, fraction = jnp.divmod(periods, 1)
     else:
-        growth = _divisor(t_mul, count)
-        restarts = jnp.floor(jnp.log(1 - periods * (1 - growth)) / jnp.log(growth))
+        # XLA would take the logarithm of a constant by another method than that of the periods.
+        growth = lax.optimization_barrier(t_mul + 0 * periods)
+        restarts = jnp.floor(_quotient(jnp.log(1 - periods * (1 - growth)), jnp.log(growth)))
         length = growth**restarts
         fraction = (periods - (1 - length) / (1 - growth)) / length
     return initial_learning_rate * _cosine(fraction, alpha, m_mul**restarts)

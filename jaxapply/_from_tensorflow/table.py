@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import optax
 
 from .._optimizers.adadelta import adadelta
+from .._optimizers.adafactor import adafactor
 from .._optimizers.adagrad import adagrad
 from .._optimizers.adagrad_da import adagrad_da
 from .._optimizers.adam import adam, adamax
 from .._optimizers.ftrl import ftrl
 from .._optimizers.gradient_descent import gradient_descent
 from .._optimizers.keras_variants import add_epsilon, keras2_adam, keras_adagrad
+from .._optimizers.lamb import lamb
 from .._optimizers.legacy_rmsprop import legacy_rmsprop
 from .._optimizers.lion import lion
 from .._optimizers.momentum import keras_momentum, momentum
@@ -45,7 +47,7 @@ class Family(NamedTuple):
     Attributes:
         title: Tells it apart from the other generations.
         recipes: A recipe for each class, and a second one where momentum changes the transform.
-        options: The settings that all of its classes have. Each is off by default.
+        options: The settings that all of its classes have.
     """
 
     title: str
@@ -128,6 +130,9 @@ _ADADELTA = dict(rho="rho", eps="epsilon")
 _BETAS = dict(b1="beta_1", b2="beta_2", eps="epsilon")
 _ADAM = dict(_BETAS, amsgrad="amsgrad")
 _LION = dict(b1="beta_1", b2="beta_2")
+_ADAFACTOR = dict(
+    b2_decay="beta_2_decay", eps1="epsilon_1", eps2="epsilon_2", clip_threshold="clip_threshold"
+)
 _RMSPROP = dict(decay="rho", eps="epsilon", centered="centered")
 _FTRL = dict(
     lr_power="learning_rate_power",
@@ -163,7 +168,7 @@ _LEGACY = {
 _MOMENTS = dict(m="_momentums", v="_velocities")
 _ADAM_SLOTS = dict(_MOMENTS, vhat="_velocity_hats")
 
-_KERAS_3 = {
+_KERAS = {
     "SGD": Recipe(gradient_descent),
     "SGD with momentum": Recipe(keras_momentum, _MOMENTUM, dict(accum="momentums")),
     "Adagrad": Recipe(keras_adagrad, _ADAGRAD, dict(accum="_accumulators"), adjust=add_epsilon),
@@ -184,18 +189,22 @@ _KERAS_3 = {
     ),
     "Ftrl": Recipe(ftrl, _FTRL, dict(accum="_accumulators", linear="_linears")),
     "Lion": Recipe(lion, _LION, dict(m="_momentums")),
+    "Adafactor": Recipe(adafactor, _ADAFACTOR, dict(r="_r", c="_c", v="_v")),
 }
 
-_KERAS_2 = _KERAS_3 | {
+_KERAS_3 = _KERAS | {"Lamb": Recipe(lamb, _BETAS, _MOMENTS)}
+
+_KERAS_2 = _KERAS | {
     "Adam": Recipe(keras2_adam, dict(_ADAM, adaptive_eps="adaptive_epsilon"), _ADAM_SLOTS),
     "Lion": Recipe(lion, _LION, dict(m="momentums")),
 }
 
 CLIPS = "clipnorm", "global_clipnorm", "clipvalue"
+_AVERAGE = "use_ema", "ema_momentum", "ema_overwrite_frequency"
 
 V1 = Family("v1", _V1)
 LEGACY = Family("legacy", _LEGACY, (*CLIPS, "decay"))
-KERAS_2 = Family("Keras 2", _KERAS_2, (*CLIPS, "weight_decay", "use_ema"))
+KERAS_2 = Family("Keras 2", _KERAS_2, (*CLIPS, "weight_decay", *_AVERAGE))
 KERAS_3 = Family(
     "Keras 3", _KERAS_3, (*KERAS_2.options, "gradient_accumulation_steps", "loss_scale_factor")
 )

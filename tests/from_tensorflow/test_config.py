@@ -2,6 +2,7 @@
 
 import copy
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -29,6 +30,11 @@ def wrapped(kind, **content):
         ({"class_name": "sgd"}, 1 - 2 * 0.02),
         (entry("SGD", learning_rate=0.1, momentum=0.5), 1 - 0.2 - 0.3),
         (entry("SGD", lr=0.1, decay=1.0), 1 - 0.2 - 0.1),
+        (entry("SGD", lr=0.1), 0.6),
+        (entry("SGD", learning_rate=0.1, gradient_accumulation_steps=2, ema_momentum=None), 0.8),
+        (entry("SGD", learning_rate=0.1, use_ema=True, ema_overwrite_frequency=2), 0.798),
+        (entry("Lamb", learning_rate=0.1), 0.81),
+        (entry("Adafactor", learning_rate=0.1), 0.81),
         (entry("SGD", learning_rate=1, clipvalue=0.25), 0.5),
         (entry("SGD", learning_rate=optax.linear_schedule(0.1, 0.0, 1)), 0.8),
         (entry("RMSprop", momentum=0.9), 1 - 0.001 * (1.9 / 0.1**0.5 + 1 / 0.19**0.5)),
@@ -63,7 +69,7 @@ def test_two_steps_by_pencil(config, expected):
         ("adam", TypeError, "`config` must be a dict like .* got 'adam'"),
         ({"learning_rate": 0.1}, TypeError, "`config` must be a dict like"),
         ({"class_name": "SGD", "momentum": 0.9}, ValueError, "got the key 'momentum'"),
-        (entry("Lamb"), ValueError, "Keras's own SGD, .* got Lamb"),
+        (entry("Muon"), ValueError, "Keras's own SGD, .* got Muon"),
         (dict(entry("AdamW"), module="addons"), ValueError, "the custom class AdamW"),
         (dict(entry("Adam"), registered_name="Mine>Adam"), ValueError, "the custom class Adam"),
         (entry("Adam", beta1=0.5), ValueError, "keys that Adam takes .*beta_1.* got 'beta1'"),
@@ -71,8 +77,11 @@ def test_two_steps_by_pencil(config, expected):
         (entry("AdamW", decay=0.5), ValueError, "got 'decay'"),
         (entry("Adam", decay=0.1, weight_decay=0.1), ValueError, "got 'weight_decay'"),
         (entry("SGD", clipnorm=1, clipvalue=1), ValueError, "got clipnorm and clipvalue"),
-        (entry("Adam", use_ema=True), ValueError, "`use_ema=True`.*incremental_update"),
-        (entry("Adam", gradient_accumulation_steps=2), ValueError, "MultiSteps"),
+        (entry("Adam", use_ema=True, ema_momentum=2), ValueError, r"`ema_momentum` .* \[0, 1\]"),
+        (entry("Adam", use_ema=True, ema_overwrite_frequency=-1), ValueError, "a whole number"),
+        (entry("Adam", gradient_accumulation_steps=2.5), ValueError, "a whole number"),
+        (entry("Adam", schedule_decay=0.1), ValueError, "got 'schedule_decay'"),
+        (entry("LossScaleOptimizer", inner_optimizer={}, clipnorm=1), ValueError, "'clipnorm'"),
         (entry("Adam", amsgrad="false"), TypeError, "`amsgrad` must .* got 'false'"),
         (entry("Adam", beta_1=None), TypeError, "`beta_1` must be a real scalar"),
         (entry("Adam", learning_rate="1e-3"), TypeError, "`learning_rate` must be a real scalar"),
@@ -87,3 +96,97 @@ def test_two_steps_by_pencil(config, expected):
 def test_refused_by_name(config, error, words):
     with pytest.raises(error, match=f"^from_keras_config: .*{words}"):
         ja.from_keras_config(config)
+
+
+PARAMS = {"dense": {"bias": jnp.ones(2), "kernel": jnp.ones((2, 2))}, "scale": jnp.ones(2)}
+DECAYING = entry("SGD", learning_rate=0.5, weight_decay=1.0)
+
+
+def decayed(tx, params=PARAMS):
+    updates, _ = tx.update(optax.tree.zeros_like(params), tx.init(params), params)
+    return [bool(x.any()) for x in jax.tree.leaves(updates)]
+
+
+@pytest.mark.parametrize(
+    ("excluded", "expected"),
+    [
+        ([], [True, True, True]),
+        ("bias", [False, True, True]),
+        ({"bias", "gamma"}, [False, True, True]),
+        (["dense/k", "^scale$"], [True, False, False]),
+        ({"dense": True, "scale": False}, [False, False, True]),
+        (jax.tree.map(lambda x: x.ndim < 2, PARAMS), [False, True, False]),
+    ],
+)
+def test_exclusions_from_weight_decay(excluded, expected):
+    tx = ja.from_keras_config(DECAYING, exclude_from_weight_decay=excluded)
+    assert decayed(tx) == expected
+    lazy = ja.from_keras_config(DECAYING, exclude_from_weight_decay=excluded, catch_up=True)
+    assert decayed(lazy) == expected
+    parts = optax.partition({0: tx, 1: optax.set_to_zero()}, {"dense": 1, "scale": 0})
+    assert decayed(parts) == [False, False, expected[2]]
+
+
+@pytest.mark.parametrize(
+    ("excluded", "error", "words"),
+    [
+        (["gamma"], ValueError, "must match one of the parameters .*'dense/bias'"),
+        (["bias["], ValueError, "must hold regular expressions"),
+        ([jnp.ones(2)], TypeError, "must be a list of names"),
+        ({"scale": True, "other": False}, ValueError, "the tree structure that you train"),
+        ({"other": True}, ValueError, "the tree structure that you train"),
+    ],
+)
+def test_bad_exclusions(excluded, error, words):
+    with pytest.raises(error, match=f"^from_keras_config: .*{words}"):
+        decayed(ja.from_keras_config(DECAYING, exclude_from_weight_decay=excluded))
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor"])
+@pytest.mark.parametrize("options", [{}, dict(use_ema=True, gradient_accumulation_steps=2)])
+def test_leaves_without_a_gradient_may_be_anything(name, options):
+    """As with Equinox, whose `init` sees only the arrays and whose `update` sees the model."""
+    config = entry(name, weight_decay=0.5, global_clipnorm=1.0, **options)
+    tx = ja.from_keras_config(config, exclude_from_weight_decay={"w": False, "b": True})
+    arrays = {"w": jnp.ones(2), "b": jnp.ones(2)}
+    grads = dict(arrays, others=[None, None, None])
+    model = dict(arrays, others=[jax.nn.relu, "name", jax.random.key(0)])
+    state, plain = tx.init(grads), tx.init(arrays)
+    for _ in range(2):
+        updates, state = tx.update(grads, state, model)
+        expected, plain = tx.update(arrays, plain, arrays)
+    assert updates.pop("others") == [None] * 3
+    jax.tree.map(np.testing.assert_array_equal, updates, expected)
+
+
+@pytest.mark.parametrize(
+    "config", [entry("Adafactor"), entry("SGD", gradient_accumulation_steps=2)]
+)
+def test_a_gradient_of_another_shape_is_refused(config):
+    tx, params = ja.from_keras_config(config), {"w": jnp.ones(3)}
+    with pytest.raises(ValueError, match=r"`updates\['w'\]` must have shape \(3,\)"):
+        tx.update({"w": jnp.ones(1)}, tx.init(params), params)
+
+
+def test_the_average_is_found_by_name_and_leaves_alone_what_has_no_gradient():
+    config = entry("SGD", learning_rate=0.5, use_ema=True, ema_momentum=0.75)
+    tx = optax.chain(optax.zero_nans(), ja.from_keras_config(config))
+    params = {"w": jnp.ones(()), "frozen": jnp.ones(()), "n": jnp.int32(7)}
+    state = tx.init(params)
+    for _ in range(2):
+        grads = {"w": jnp.ones(()), "frozen": None, "n": None}
+        params, state = ja.apply_gradients(tx, grads, state, params)
+    assert optax.tree.get(state, "average") == {"w": 0.75 * 0.5, "frozen": 1, "n": 7}
+
+
+@pytest.mark.parametrize("option", [dict(use_ema=True), dict(gradient_accumulation_steps=2)])
+def test_cycles_cannot_catch_up(option):
+    with pytest.raises(ValueError, match="`catch_up` must be used without `use_ema`"):
+        ja.from_keras_config(entry("Adam", **option), catch_up=True)
+
+
+@pytest.mark.parametrize("config", [entry("Adafactor"), entry("Lamb"), entry("SGD", use_ema=True)])
+def test_params_are_needed(config):
+    tx = ja.from_keras_config(config)
+    with pytest.raises(ValueError, match="`params` must be passed"):
+        tx.update(jnp.ones(2), tx.init(jnp.ones(2)))

@@ -20,6 +20,7 @@ from runs import (
     assert_continues,
     gap,
     gradient,
+    k2,
     k3,
     keras,
     legacy,
@@ -142,6 +143,68 @@ def test_a_saved_keras_model(tmp_path):
     params = optax.apply_updates(params, tx.update(grads, state, params)[0])
     model.train_on_batch(x, x[:, :2])
     chex.assert_trees_all_close(params, model.get_weights(), atol=1e-5)
+
+
+def test_exclusions_that_a_saved_model_forgets_can_be_given_again(tmp_path):
+    x = np.random.default_rng(0).normal(size=(8, 3)).astype("float32")
+    model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2, bias_initializer="ones")])
+    model.compile(CASES["keras AdamW excluding"](), "mse", run_eagerly=True)
+    model.train_on_batch(x, x[:, :2])
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    model.train_on_batch(x, x[:, :2])
+
+    convert = partial(ja.from_tensorflow, loaded.optimizer, loaded.trainable_variables)
+    for excluded in None, ["bias"], [False, True]:
+        tx, params, state = convert(exclude_from_weight_decay=excluded)
+        grads = jax.grad(lambda p: ((x @ p[0] + p[1][None] - x[:, :2]) ** 2).mean())(params)
+        kernel, bias = optax.apply_updates(params, tx.update(grads, state, params)[0])
+        np.testing.assert_allclose(kernel, model.get_weights()[0], atol=1e-5)
+        assert np.allclose(bias, model.get_weights()[1], atol=1e-5) == bool(excluded)
+    with pytest.raises(ValueError, match="`exclude_from_weight_decay` must match"):
+        convert(exclude_from_weight_decay=["gamma"])
+
+
+@pytest.mark.parametrize("module", [legacy, k2, k3], ids=["legacy", "keras2", "keras"])
+@pytest.mark.parametrize("clip", ["clipnorm", "global_clipnorm", "clipvalue"])
+def test_clipping_of_extreme_gradients(module, clip):
+    for extreme in 0, 1e30, np.inf, np.nan:
+        run = Run(partial(module.SGD, 0.5, **{clip: 0.5}))
+        tx, params, state = run.convert()
+        grads = {"bias": np.float32([extreme, 0, 0]), "table": np.eye(6, 2, dtype="float32")}
+        params, _ = ja.apply_gradients(tx, grads, state, params)
+        run.apply(jax.tree.map(tf.constant, grads))
+        jax.tree.map(partial(np.testing.assert_allclose, atol=1e-6), params, run.weights())
+
+
+@pytest.mark.parametrize("make", [k3.Lamb, k3.Adafactor, k2.Adafactor])
+def test_variables_of_any_rank_and_of_zeros(make):
+    shapes = [(), (3,), (2, 3, 4)]
+    variables = [tf.Variable(tf.zeros(shape)) for shape in shapes]
+    if make is not k2.Adafactor:
+        variables = [keras.Variable(x) for x in variables]
+    optimizer, rng = make(0.5), np.random.default_rng(0)
+    for step in range(6):
+        if step == 2:
+            tx, params, state = ja.from_tensorflow(optimizer, variables)
+        grads = [np.array(rng.normal(size=shape) * step, "float32") for shape in shapes]
+        grads[2] += 0.1
+        optimizer.apply_gradients(zip(map(tf.constant, grads), variables, strict=True))
+        if step >= 2:
+            params, state = ja.apply_gradients(tx, grads, state, params)
+    chex.assert_trees_all_close(params, [x.numpy() for x in variables], rtol=1e-4, atol=1e-9)
+
+
+def test_adafactor_stays_finite_where_keras_underflows():
+    run = Run(partial(k3.Adafactor, 0.1))
+    tx, params, state = run.convert()
+    grads = {"bias": np.ones(3, "float32"), "table": np.zeros((6, 2), "float32")}
+    grads["table"][0, 0] = 1
+    updates, _ = tx.update(grads, state, params)
+    run.apply(jax.tree.map(tf.constant, grads))
+    assert np.isnan(run.weights()["table"]).all()
+    size = np.sqrt(np.mean(params["table"] ** 2))
+    np.testing.assert_allclose(updates["table"], -0.1 * size * grads["table"], rtol=1e-5)
 
 
 def test_weight_decay_keeps_exact_zeros_and_skips_a_missing_gradient():

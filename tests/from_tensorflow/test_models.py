@@ -143,6 +143,12 @@ for module, clip, moves in (k3, 1.0, -2), (k3, None, -10), (k2, 1.0, -1), (legac
     else:
         tx, params, state = ja.from_tensorflow(optimizer, weight)
         assert tx.update(jax.numpy.float32(10), state, params)[0] == pytest.approx(moves)
+
+with strategy.scope():
+    weight, optimizer = keras.Variable(0.0), k3.SGD(1.0, gradient_accumulation_steps=3)
+strategy.run(lambda: optimizer.apply_gradients([(tf.constant(5.0), weight)]))
+with pytest.raises(ValueError, match="end of a cycle.*2 more batches"):
+    ja.from_tensorflow(optimizer, weight)
 """
 
 TORCH = """
@@ -157,10 +163,12 @@ assert keras.backend.backend() == "torch"
 """
 
 
+@pytest.mark.slow
 def test_only_keras_3_clips_on_each_replica_and_is_refused():
     run_script(MIRRORED)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 def test_keras_3_on_the_torch_back_end():
     run_script(TORCH, KERAS_BACKEND="torch")

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from runs import CASES, Run, assert_continues, k2, k3, legacy, tf, v1
+from runs import CASES, Run, assert_continues, k3, legacy, tf, v1
 
 import jaxapply as ja
 
@@ -59,18 +59,14 @@ def test_a_subclass_that_keeps_the_step_is_converted():
 @pytest.mark.parametrize(
     ("make", "error", "words"),
     [
-        (k3.Lamb, TypeError, "got keras.*Lamb"),
-        (k2.Adafactor, TypeError, "got tf_keras.*Adafactor"),
+        (k3.Muon, TypeError, "got keras.*Muon"),
         (lambda: "adam", TypeError, "got builtins.str"),
-        (lambda: k3.LossScaleOptimizer(k3.Lamb()), TypeError, "got keras.*Lamb"),
+        (lambda: k3.LossScaleOptimizer(k3.Muon()), TypeError, "got keras.*Muon"),
         (lambda: Unscaled(k3.SGD()), TypeError, "Unscaled, which overrides `check_finite`"),
-        (partial(k2.Adam, use_ema=True), ValueError, "use_ema"),
         (Halved, TypeError, "step of Adam, got Halved, which overrides `update_step`"),
         (Mixed, TypeError, "Mixed, which overrides `apply_gradients`"),
         (Warming, TypeError, "Warming, which overrides `beta_1`"),
         (patched, TypeError, "SGD, which overrides `_decayed_lr`"),
-        (partial(k3.Adam, use_ema=True), ValueError, "use_ema"),
-        (partial(k3.Adam, gradient_accumulation_steps=2), ValueError, "accumulation_steps=2"),
         (partial(k3.Adam, loss_scale_factor=8.0), ValueError, "loss_scale_factor"),
         (partial(legacy.SGD, gradient_transformers=[list]), ValueError, "gradient_transformers"),
         (partial(legacy.SGD, gradient_aggregator=list), ValueError, "gradient_aggregator"),
@@ -129,9 +125,12 @@ def test_bad_arguments():
         run.convert(learning_rate=lambda: 0.1)
 
 
-def test_a_keras_optimizer_restored_before_it_was_built_is_refused(tmp_path):
-    path = Run(k3.Adam).train(0, 3).checkpoint().write(str(tmp_path / "run"))
-    run = Run(k3.Adam)
+@pytest.mark.parametrize(
+    "make", [k3.Adam, partial(k3.SGD, use_ema=True), partial(k3.SGD, gradient_accumulation_steps=2)]
+)
+def test_a_keras_optimizer_restored_before_it_was_built_is_refused(make, tmp_path):
+    path = Run(make).train(0, 3).checkpoint().write(str(tmp_path / "run"))
+    run = Run(make)
     run.checkpoint().read(path).expect_partial()
     with pytest.raises(ValueError, match=r"build it on the variables.* none after 3 steps"):
         run.convert()

@@ -53,6 +53,36 @@ def test_every_step_has_the_rate_that_keras_gives(module, case):
             np.testing.assert_allclose(rates(tx, steps), theirs, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.parametrize("length", [41, 1700, 46.875])
+@pytest.mark.parametrize("error", [-(2.0**-22), 2.0**-22])
+def test_stairs_are_on_time_where_division_is_inexact(length, error, monkeypatch):
+    """XLA allows a GPU two units in the last place, so every quotient is made that much off."""
+    exact = jax.lax.div_p.bind
+
+    def inexact(x, y):
+        quotient = exact(x, y)
+        return quotient * np.float32(1 + error) if quotient.dtype == jnp.float32 else quotient
+
+    steps = [round(n * length) + offset for n in (1, 2, 3, 7, 8, 15) for offset in (-1, 0, 1)]
+    schedules = [
+        k3.schedules.ExponentialDecay(0.1, length, 0.9, staircase=True),
+        k3.schedules.InverseTimeDecay(0.1, length, 0.5, staircase=True),
+        k3.schedules.PolynomialDecay(0.1, length, 0.01, cycle=True),
+        k3.schedules.CosineDecayRestarts(0.1, length, t_mul=1.0),
+        k3.schedules.CosineDecayRestarts(0.1, length),
+    ]
+    jax.clear_caches()
+    monkeypatch.setattr(jax.lax.div_p, "bind", inexact)
+    try:
+        assert jnp.float32(41) / 41 != 1
+        for schedule in schedules:
+            tx = ja.from_keras_config(k3.serialize(k3.SGD(schedule)))
+            theirs = [float(schedule(tf.constant(step))) for step in steps]
+            np.testing.assert_allclose(rates(tx, steps), theirs, rtol=1e-5, atol=1e-6)
+    finally:
+        jax.clear_caches()
+
+
 def test_rates_that_the_nearest_optax_schedules_miss():
     cosine = k3.schedules.CosineDecay(0.0, 100, alpha=0.1, warmup_target=0.1, warmup_steps=20)
     pieces = k3.schedules.PiecewiseConstantDecay([10, 20], [0.1, 0.01, 0.001])

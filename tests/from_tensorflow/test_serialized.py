@@ -1,5 +1,6 @@
 """`from_keras_config` on what Keras really writes."""
 
+import copy
 import json
 import re
 
@@ -19,8 +20,8 @@ def serialize(optimizer, **options):
     return json.loads(json.dumps(module.serialize(optimizer, **options), default=float))
 
 
-def assert_follows(run, config, steps):
-    tx, params = ja.from_keras_config(config), jax.tree.map(jnp.array, run.weights())
+def assert_follows(run, config, steps, **options):
+    tx, params = ja.from_keras_config(config, **options), jax.tree.map(jnp.array, run.weights())
     assert_continues(run, (tx, params, tx.init(params)), 0, steps)
 
 
@@ -67,6 +68,31 @@ def test_missing_keys_take_the_defaults_of_keras(family, name):
 def test_the_format_of_h5_files(case):
     run = Run(CASES[case])
     assert_follows(run, serialize(run.optimizer, use_legacy_format=True), 5)
+
+
+def test_configs_of_older_releases():
+    """The expected steps are those of the optimizer that today's Keras loads from each."""
+    old = dict(lr=0.05, beta_1=0.8, beta_2=0.95, epsilon=None, schedule_decay=0.5)
+    nadam = Run(lambda: legacy.Nadam.from_config(dict(old)))
+    assert_follows(nadam, {"class_name": "Nadam", "config": old}, 5)
+
+    scaler = serialize(k3.LossScaleOptimizer(k3.Adam(0.05)))
+    options = k3.Optimizer.get_config(k3.SGD())
+    scaler["config"] |= {key: x for key, x in options.items() if key != "learning_rate"}
+    assert_follows(Run(lambda: k3.deserialize(copy.deepcopy(scaler)).inner_optimizer), scaler, 5)
+
+    scale = {"class_name": "FixedLossScale", "config": {"loss_scale_value": 8.0}}
+    scaler = dict(optimizer=serialize(legacy.SGD(0.05), use_legacy_format=True), loss_scale=scale)
+    loaded = type(tf_keras.mixed_precision.LossScaleOptimizer(legacy.SGD())).from_config(
+        copy.deepcopy(scaler)
+    )
+    config = {"class_name": "LossScaleOptimizer", "config": scaler}
+    assert_follows(Run(lambda: loaded.inner_optimizer), config, 5)
+
+
+def test_exclusions_that_a_config_leaves_out_can_be_given():
+    run = Run(CASES["keras AdamW excluding"])
+    assert_follows(run, serialize(run.optimizer), 5, exclude_from_weight_decay=["bias"])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from runs import CASES, FORMULAS, TARGETS, Run, gap, legacy, tf
+from runs import CASES, FORMULAS, TARGETS, Run, gap, k3, legacy, tf
 
 import jaxapply as ja
 
@@ -20,6 +20,8 @@ REPEATED = [[0, 0, 3], [1, 4, 1], [5, 0, 5]]
 
 def sparse_way(case, repeats):
     """What the manual promises: "rows", "dense" or "neither"."""
+    if "accumulating" in case:
+        return "dense"
     if "clip" in case and repeats:
         return "neither"
     if case.startswith("keras2"):
@@ -39,6 +41,7 @@ SPARSE = FORMULAS | {
     "keras SGD clipvalue": CASES["keras clipvalue"],
     "keras2 SGD clipnorm": CASES["keras2 clipnorm clipvalue"],
     "keras AdamW": CASES["keras AdamW"],
+    "keras Adam accumulating": partial(k3.Adam, 0.05, clipnorm=0.6, gradient_accumulation_steps=2),
 }
 
 
@@ -62,6 +65,8 @@ def test_sparse_gradients(case):
     for batches in DISTINCT, REPEATED:
         way = sparse_way(case, batches is REPEATED)
         steps = {"rows": [by_rows], "dense": [dense], "neither": [by_rows, dense]}[way]
+        if case.endswith(("Lamb", "Adafactor")):  # They take norms over the whole table.
+            steps = [dense]
         ours = [run.convert()[1:] for _ in steps]
         for i, ids in enumerate(batches):
             # Padded to one length, so that each step compiles once.

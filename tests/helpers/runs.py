@@ -58,11 +58,15 @@ EVERY_KERAS = {
     "RMSprop centered momentum": dict(RMS, momentum=0.5, centered=True),
     "Ftrl": FTRL,
 }
-NEWER_KERAS = EVERY_KERAS | {"Nadam": BETAS, "Lion": dict(beta_1=0.7, beta_2=0.9)}
+NEWER_KERAS = EVERY_KERAS | {
+    "Nadam": BETAS,
+    "Lion": dict(beta_1=0.7, beta_2=0.9),
+    "Adafactor": dict(beta_2_decay=-0.6, epsilon_1=0.01, epsilon_2=0.6, clip_threshold=0.9),
+}
 FAMILIES = {
     "legacy": (legacy, EVERY_KERAS),
     "keras2": (k2, NEWER_KERAS),
-    "keras": (k3, NEWER_KERAS),
+    "keras": (k3, NEWER_KERAS | {"Lamb": BETAS}),
 }
 PLAIN = {
     "v1 GradientDescent": partial(v1.GradientDescentOptimizer, 0.05),
@@ -99,6 +103,10 @@ CASES = PLAIN | {
     "keras AdamW": partial(k3.AdamW, 0.05, 0.3, global_clipnorm=0.9),
     "keras AdamW excluding": partial(without_decay_on_bias, k3.AdamW),
     "keras Ftrl weight_decay": partial(k3.Ftrl, 0.05, weight_decay=0.3, **FTRL),
+    "keras Lamb excluding": partial(without_decay_on_bias, k3.Lamb),
+    "keras Adafactor weight_decay": partial(
+        k3.Adafactor, 0.3, weight_decay=0.1, relative_step=False
+    ),
     "keras Adagrad from zero": partial(k3.Adagrad, 0.05, 0.0, 0.05),
     "keras2 Adam adaptive_epsilon": partial(k2.Adam, 0.05, adaptive_epsilon=True, **BETAS),
     "keras2 AdamW": partial(k2.AdamW, 0.05, 0.3, amsgrad=True, global_clipnorm=0.9),

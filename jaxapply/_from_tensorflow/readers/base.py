@@ -136,7 +136,9 @@ class Reader:
     def count(self) -> tuple[int, bool]:
         """The number of finished steps, and whether that is exact or only a lower bound."""
         count = self.number("_iterations") or 0
-        if count and self.recipe.slots and not self.is_built():
+        plan = self.plan()
+        has_slots = self.recipe.slots or plan.averages or count % plan.cycle
+        if count and has_slots and not self.is_built():
             wanted, remedy = self.advice_on_slots()
             raise ValueError(refusal(OP, "optimizer", wanted, f"none after {count} steps", remedy))
         return count, True

@@ -57,6 +57,10 @@ class Keras3Reader(Keras2Reader):
                 "and in JAX clip each device's gradients before you sum them"
             )
             raise ValueError(refusal(OP, "optimizer", wanted, received, remedy))
+        if replicas > 1 and (pending := self.number("_iterations") % self.plan().cycle):
+            wanted = "be at the end of a cycle of accumulation, since each replica has its own sums"
+            remedy = f"Train for {self.plan().cycle - pending} more batches, and convert then"
+            raise ValueError(refusal(OP, "optimizer", wanted, f"{pending} pending", remedy))
 
     def decays(self, variable: Any) -> bool:
         if self.is_built() or not hasattr(self.optimizer, "_is_excluded_from_weight_decay"):

@@ -1,0 +1,113 @@
+"""Adafactor (Shazeer and Stern, 2018), as Keras computes it. It has no TensorFlow op.
+
+Its slots have other shapes than the variable, so it is not a `Rule`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from .._core import checks
+from .._core.numerics import ema, sqrt, wide
+from .._core.transform import hyper
+from .._core.types import ScalarOrSchedule, Tree
+
+OP = "adafactor"
+
+
+class AdafactorState(NamedTuple):
+    """Moving averages of the squared gradients, in at least float32. Pickles name this module.
+
+    Attributes:
+        r: For a variable with two or more axes, the means along the last one. Otherwise None.
+        c: Likewise, along the axis before the last.
+        v: For any other variable, the squares themselves. Otherwise None.
+    """
+
+    count: Array  # type: ignore[assignment]
+    r: Tree
+    c: Tree
+    v: Tree
+
+
+def is_trainable(leaf: Any) -> bool:
+    """Whether a leaf can have a gradient. Functions, integers and random keys cannot."""
+    return checks.kind(leaf.dtype) in "fc" if hasattr(leaf, "dtype") else isinstance(leaf, float)
+
+
+def _rms(x: Array) -> Array:
+    return sqrt(jnp.mean(x**2))
+
+
+@jax.jit
+def _adafactor(
+    grad: Array, var: Array, r: Any, c: Any, v: Any, step: Array, hypers: dict[str, Any]
+) -> tuple[Array, Any, Any, Any]:
+    given, dtype = grad.dtype, wide(var.dtype)
+    grad, var, step = (x.astype(dtype) for x in (grad, var, step))
+    hypers = {name: jnp.asarray(x).astype(dtype) for name, x in hypers.items()}
+
+    b2, squares = 1 - step ** hypers["b2_decay"], grad**2 + hypers["eps1"]
+    if v is None:
+        r, c = ema(r, squares.mean(-1), b2), ema(c, squares.mean(-2), b2)
+        # Keras multiplies the two factors first. Where a row and a column have had no gradient,
+        # that underflows, and the whole variable turns to NaN.
+        by_row = lax.rsqrt(r) * sqrt(r.mean(-1, keepdims=True))
+        direction = grad * by_row[..., None] * lax.rsqrt(c)[..., None, :]
+    else:
+        v = ema(v, squares, b2)
+        direction = grad * lax.rsqrt(v)
+    rate = jnp.maximum(hypers["eps2"], _rms(var)) * jnp.minimum(hypers["lr"], lax.rsqrt(step))
+    excess = jnp.maximum(1, _rms(direction) / hypers["clip_threshold"])
+    return (-rate / excess * direction).astype(given), r, c, v
+
+
+def adafactor(learning_rate: ScalarOrSchedule, **hypers: float) -> optax.GradientTransformation:
+    """Divides by a factored estimate of the gradient's size, and steps relative to the variable's.
+
+    Args:
+        learning_rate: Step `t` limits it to `1 / sqrt(t)`. Keras does so even without
+            `relative_step`.
+        hypers: `b2_decay`, `eps1`, `eps2` and `clip_threshold`.
+    """
+    rate = hyper(OP, "learning_rate", learning_rate)
+
+    def init(params: Tree) -> AdafactorState:
+        def zeros(factored: bool, reduce: Callable[[Array], Array]) -> Tree:
+            def slot(x: Any) -> Array | None:
+                if not is_trainable(x) or (len(jnp.shape(x)) > 1) != factored:
+                    return None
+                return reduce(jnp.zeros_like(x, wide(jnp.result_type(x))))
+
+            return jax.tree.map(slot, params)
+
+        r, c = zeros(True, lambda x: x.sum(-1)), zeros(True, lambda x: x.sum(-2))
+        return AdafactorState(jnp.zeros((), jnp.int32), r, c, zeros(False, lambda x: x))
+
+    def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, AdafactorState]:
+        if params is None:
+            wanted = "be passed to `update`, since this optimizer measures their size"
+            raise ValueError(checks.must(OP, "params", wanted, None))
+        count = jnp.asarray(optax.safe_increment(state.count))
+        now = dict(hypers, lr=rate(state.count) if callable(rate) else rate)
+
+        def step(path: str, grad: Any, parts: dict[str, Any]) -> tuple[Any, ...]:
+            var, *slots = parts.values()
+            if grad is None:
+                return None, *slots
+            var = checks.array(OP, "params" + path, var, "f")
+            grad = checks.array(OP, "updates" + path, grad, "f")
+            checks.operand(OP, "updates" + path, grad, grad.dtype, var.shape)
+            return _adafactor(grad, var, *slots, count, now)
+
+        trees = dict(params=params, r=state.r, c=state.c, v=state.v)
+        structure, leaves = checks.aligned(OP, "updates", updates, trees)
+        new = [step(*leaf) for leaf in leaves]
+        updates, r, c, v = (structure.unflatten(x[i] for x in new) for i in range(4))
+        return updates, AdafactorState(count, r, c, v)
+
+    return optax.with_extra_args_support(optax.GradientTransformation(init, update))
