@@ -109,6 +109,43 @@ def test_a_none_gradient_is_skipped(tx, wrap):
         assert (before == after).all() == (before.shape == (2,))
 
 
+@each("inner", [optax.adam(0.5), ja.adam(0.5)], ids=["optax", "ours"])
+def test_a_none_gradient_is_skipped_in_flattened_slots(inner):
+    tx, params = optax.flatten(inner), {"frozen": jnp.ones(2), "moves": jnp.ones(3)}
+    _, state = in_one_call(tx, (params, tx.init(params)), params)
+    new, new_state = in_one_call(tx, (params, state), params | {"frozen": None})
+    chex.assert_trees_all_close(new, params | {"moves": jnp.full(3, 0.5)}, rtol=1e-4)
+    _, m, v = jax.tree.leaves(new_state)
+    np.testing.assert_allclose(m, [0.1] * 2 + [0.19] * 3, 1e-6)
+    np.testing.assert_allclose(v, [0.001] * 2 + [0.001999] * 3, 1e-4)
+
+
+@each("name", ["fromage", "lamb", "lars", "novograd", "sm3", "adafactor"])
+def test_a_none_gradient_is_as_if_that_parameter_were_absent(name):
+    tx, params = survey.build(name), survey.PARAMS
+    rest = {"embedding": params["embedding"]}
+
+    @jax.jit
+    def both():
+        new, _ = in_one_call(tx, (params, tx.init(params)), rest | {"dense": None})
+        return new, params | optimizers.step(tx, rest, tx.init(rest), rest)[0]
+
+    with jax.numpy_rank_promotion("allow"):
+        chex.assert_trees_all_close(*both(), rtol=1e-6)
+
+
+@each("tx", [*(x() for x in optimizers.DEFAULTS), ja.rowwise_adagrad(0.1), optax.adamw(0.1)])
+def test_integers_and_random_keys_among_the_parameters_are_left_alone(tx):
+    weights = {"weight": optimizers.START}
+    others = {"ids": jnp.arange(3), "flag": np.array(True), "key": jax.random.key(0), "size": 3}
+    params = weights | others
+    new, state = in_one_call(tx, (params, tx.init(params)), weights | dict.fromkeys(others))
+    assert all(new[name] is x for name, x in others.items())
+    expected, _ = optimizers.step(tx, weights, tx.init(weights), weights)
+    np.testing.assert_allclose(new["weight"], expected["weight"], 1e-6)
+    chex.assert_trees_all_equal_structs(state, tx.init(params))
+
+
 def test_a_value_still_equals_its_own_maximum():
     def largest(grads, error, params):
         total = 0.9 * error + 0.1 * grads

@@ -35,8 +35,12 @@ def check_key(op: str, key: Any) -> None:
 
 
 def is_half(x: Any) -> bool:
-    """Whether `x` is an array of float16 or bfloat16."""
-    return getattr(x, "dtype", None) in (jnp.float16, jnp.bfloat16)
+    """Whether `x` is an array of float16 or bfloat16, or of still narrower floats."""
+    return _is_narrow(getattr(x, "dtype", None))
+
+
+def _is_narrow(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and checks.kind(dtype) == "f" and dtype.itemsize < 4
 
 
 def widened(tree: Tree) -> Tree:
@@ -71,7 +75,7 @@ def round_randomly(
         rows: The number of each row of `x` in the leaf, if `x` is not all of it.
         slot: The leaf is optimizer state, where only 0 may become 0.
     """
-    if x.dtype == dtype or dtype not in (jnp.float16, jnp.bfloat16):
+    if x.dtype == dtype or not _is_narrow(np.dtype(dtype)):
         return x.astype(dtype)
     salt = _mixed(_mixed(np.array([leaf + 1], np.uint32)))[0] | np.uint32(1)
     return _round_leaf(x.astype(jnp.float32), seed, salt, rows, np.dtype(dtype), slot)
@@ -109,7 +113,7 @@ def rounded(x: Array, bits: Array | None, dtype: np.dtype, nonzero: bool) -> Arr
     Whatever `dtype` holds exactly stays as it is. Readers of a jaxpr know that by this name, so
     every rounding that is more than a cast is one call of this function.
     """
-    if nonzero and dtype == jnp.float16:
+    if nonzero and dtype != jnp.bfloat16:
         # The square of an ordinary gradient is too small for float16, although the gradient is not.
         least = float(jnp.finfo(dtype).smallest_subnormal)
         x = jnp.where(jnp.abs(x) < least, jnp.sign(x) * least, x)
@@ -128,8 +132,9 @@ def _neighbour(dtype: np.dtype, x: Array, bits: Array) -> Array:
         return lax.bitcast_convert_type(noisy(x, 16).astype(jnp.uint16), dtype)
     # Subnormal numbers are spaced like the smallest normal ones, so they are rounded among those.
     size, tiny = jnp.abs(x), float(jnp.finfo(dtype).tiny)
+    spare = jnp.finfo(x.dtype).nmant - jnp.finfo(dtype).nmant
     lift = jnp.where(size < tiny, np.float32(tiny), 0)
-    size = lax.bitcast_convert_type(noisy(size + lift, 13) << 13, x.dtype) - lift
+    size = lax.bitcast_convert_type(noisy(size + lift, spare) << spare, x.dtype) - lift
     return (jnp.sign(x) * size).astype(dtype)
 
 

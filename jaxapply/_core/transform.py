@@ -168,8 +168,8 @@ def _state_dtype(op: str, dtype: Any) -> np.dtype | None:
         remedy = 'an array: give `inject_hyperparams` `static_args="state_dtype"`'
         raise TypeError(checks.must(op, "state_dtype", "be a dtype", remedy))
     dtype = jax.dtypes.canonicalize_dtype(checks.data_type(op, "state_dtype", dtype))
-    if checks.kind(dtype) != "f" or dtype.itemsize < 2:
-        wanted = "be a floating dtype of at least 16 bits"
+    if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64):
+        wanted = "be a floating dtype of 16, 32 or 64 bits"
         raise TypeError(checks.must(op, "state_dtype", wanted, dtype))
     return dtype
 

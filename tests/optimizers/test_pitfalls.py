@@ -127,6 +127,14 @@ def test_half_precision_scatter_sums_wide_and_rounds_once(dtype):
     assert ja.scatter_nd_sub(jnp.zeros(2, dtype), ids[:, None], ones).tolist() == [-3008, 0]
 
 
+@pytest.mark.parametrize("shape", [(2, 0), (2, 3, 0), (0, 2), (0,)])
+def test_an_empty_leaf_leaves_every_state_as_it_was(shape):
+    empty = jnp.ones(shape)
+    for tx in ja.rowwise_adagrad(0.1, 0.5), ja.adagrad(0.1), ja.ftrl(0.1):
+        new, state = ja.apply_gradients(tx, empty, tx.init(empty), empty)
+        chex.assert_trees_all_equal((new, state[1:]), (empty, tx.init(empty)[1:]), strict=True)
+
+
 def test_adadelta_corners():
     # The square overflows, so the step is 0. With no decay and no epsilon, it is 1 / 0.
     new = ja.apply_adadelta([1.0], [0.0], [0.0], 0.5, 0.8, 0.01, [1e20])

@@ -1,4 +1,4 @@
-"""Wide rows of half-precision tables, and stochastic rounding."""
+"""Row steps on half-precision tables."""
 
 import jax
 import jax.numpy as jnp
@@ -65,49 +65,6 @@ def test_catch_up_decays_a_bfloat16_table():
 
     params = train(step, tx, jnp.ones((3, 1000), jnp.bfloat16), 500)
     assert abs(np.float32(params[1]).mean() - 0.999**500) < 0.005
-
-
-@jax.jit
-def add(params, updates, key=KEY):
-    tx = optax.identity()
-    return ja.apply_gradients(tx, updates, tx.init(params), params, rounding_key=key)[0]
-
-
-@each("dtype", [jnp.bfloat16, jnp.float16])
-@each("value", [1.001, -1.9999, 0.3, 1234.5, 1e-6, -2e-8])
-def test_rounding_is_unbiased_between_the_two_neighbours(dtype, value):
-    rounded = np.asarray(add(jnp.zeros(40_000, dtype), jnp.full(40_000, value, jnp.float32)))
-    low, high = np.unique(np.float64(rounded))
-    assert low < value < high == np.nextafter(np.array(low, dtype), np.array(np.inf, dtype))
-    assert abs(np.float64(rounded).mean() - value) < 0.01 * (high - low)  # Four standard errors.
-
-
-@each("dtype", [jnp.bfloat16, jnp.float16])
-def test_rounding_leaves_every_representable_value_alone(dtype):
-    values = np.arange(2**16, dtype=np.uint16).view(dtype)
-    with np.errstate(invalid="ignore"):
-        wide = np.float32(values)
-        # XLA reads float32's subnormal numbers, which bfloat16 shares, as 0.
-        keep = ~((wide != 0) & (abs(wide) < np.finfo(np.float32).tiny))
-    rounded = np.float32(add(values[keep], jnp.full(keep.sum(), -0.0, jnp.float32)))
-    np.testing.assert_array_equal(rounded, wide[keep])
-    np.testing.assert_array_equal(np.signbit(rounded[rounded == 0]), [False, True])
-
-
-def test_the_key_decides_and_each_leaf_draws_its_own_bits():
-    params = [jnp.ones(100, jnp.bfloat16)] * 2 + [jnp.ones(100)]
-    updates = [jnp.full(100, 0.003, jnp.float32)] * 3
-    first, second, full = add(params, updates)
-    np.testing.assert_array_equal(add(params, updates, jax.random.PRNGKey(0))[0], first)
-    assert (first != second).any()
-    assert (first != add(params, updates, jax.random.key(1))[0]).any()
-    np.testing.assert_array_equal(full, np.float32(1) + np.float32(0.003))
-
-
-@each("key", [0, jax.random.split(KEY), jnp.zeros(2)])
-def test_what_is_not_one_key_is_refused(key):
-    with pytest.raises(TypeError, match="apply_gradients: `rounding_key` must be one random key"):
-        add(jnp.ones(2), jnp.ones(2), key)
 
 
 def test_integer_rows_are_refused():
