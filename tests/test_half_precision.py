@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from functools import partial
 
 import chex
 import jax
@@ -118,11 +119,27 @@ def test_injected_hyperparameters_in_half_precision_are_refused(factory, dtype):
     chex.assert_trees_all_equal(state.inner_state, factory(0.1).init(params), strict=True)
 
 
+def test_an_injected_state_dtype_must_be_static():
+    inject = partial(optax.inject_hyperparams, ja.adam, hyperparam_dtype=jnp.float32)
+    with pytest.raises(TypeError, match='static_args="state_dtype"'):
+        inject()(0.5, state_dtype=jnp.bfloat16).init(ONES)
+    params, state = train(inject("state_dtype")(0.5, state_dtype=jnp.bfloat16), ONES, [1])
+    assert (params == 0.5).all() and state.inner_state.v.dtype == jnp.bfloat16
+
+
 @each("factory", [x for x in FACTORIES if "state_dtype" in inspect.signature(x).parameters])
 def test_a_state_dtype_that_cannot_work_is_refused(factory):
     for dtype in jnp.float8_e4m3fn, (jnp.bfloat16, jnp.float32), jnp.int16, "bf16", ">f4":
         with pytest.raises(TypeError, match=f"{factory.__name__}: `state_dtype` must be a"):
             factory(0.1, state_dtype=dtype)
+
+
+@halves
+def test_centered_rmsprop_refuses_slots_in_which_a_steady_gradient_gives_nan(dtype):
+    with pytest.raises(TypeError, match="`state_dtype` must be at least float32 with `centered`"):
+        ja.rmsprop(0.1, centered=True, state_dtype=dtype)
+    steady = np.random.RandomState(0).normal(1, 0.02, 500)
+    chex.assert_tree_all_finite(train(ja.rmsprop(0.1, centered=True), jnp.ones(1, dtype), steady))
 
 
 def both_halves(bfloat16, float16):

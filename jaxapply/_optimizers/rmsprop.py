@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import optax
 from jax import Array
 
-from .._core.checks import flag
+from .._core.checks import data_type, flag, must
 from .._core.dense import dense
 from .._core.numerics import mix, sqrt
 from .._core.rule import Idle, Rule
@@ -232,9 +232,10 @@ def rmsprop(
         centered: Whether to subtract the squared mean from `ms`, as `apply_centered_rms_prop` does.
         initial_scale: The first value of `ms`. Keras and Optax start it at 0.
         state_dtype: The dtype of the slots; by default the parameters', but at least float32.
+            With `centered`, half precision is refused.
     """
     rule = CENTERED_RMS_PROP if flag("rmsprop", "centered", centered) else RMS_PROP
-    return transform(
+    tx = transform(
         "rmsprop",
         rule,
         RMSPropState,
@@ -245,3 +246,8 @@ def rmsprop(
         state_dtype=state_dtype,
         starts={"ms": number("rmsprop", "initial_scale", initial_scale)},
     )
+    dtype = data_type("rmsprop", "state_dtype", "float32" if state_dtype is None else state_dtype)
+    if centered and dtype.itemsize < 4:
+        wanted = "be at least float32 with `centered`, or the variance would round to below 0"
+        raise TypeError(must("rmsprop", "state_dtype", wanted, dtype))
+    return tx

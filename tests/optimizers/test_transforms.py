@@ -220,3 +220,14 @@ def test_scale_by_form_is_the_optimizer_without_its_rate(name):
 def test_complex_parameters():
     params, _ = train(ja.adagrad(1.0, 3.0), jnp.complex64(0), jnp.complex64([2j]) * 2**-0.5)
     np.testing.assert_allclose(params, -(2**0.5) * 1j, rtol=1e-6)  # accum = 3 + g * g = 1
+
+
+def test_complex_parameters_converge_as_pairs_of_real_ones():
+    tx, z = optax.contrib.split_real_and_imaginary(ja.adam(0.05)), jnp.complex64(1 + 1j)
+
+    def descend(both, _):
+        grad = jax.grad(lambda z: abs(z) ** 2)(both[0]).conj()
+        return ja.apply_gradients(tx, grad, both[1], both[0]), None
+
+    (z, _), _ = jax.lax.scan(descend, (z, tx.init(z)), length=300)
+    assert abs(z) < 1e-3
