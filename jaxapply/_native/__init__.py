@@ -85,12 +85,12 @@ def take(plain: Callable[..., Array], table: Array, ids: Array) -> Array:
 def put(
     plain: Callable[..., Array], table: Array, ids: Array, rows: Array, *readers: Array
 ) -> Array:
-    """`plain(table, ids, rows)`: the table with `rows` at those distinct ids that lie inside it.
+    """`plain(table, ids, rows, *readers)`: the table with `rows` at the distinct ids inside it.
 
     Under `fuse`, this and what feeds it visit each row once. `readers` were taken from the table
     outside the `fuse`, and are named so that XLA need not copy the table for them.
     """
-    return either("put", lambda *args: [plain(*args[:3])], table, ids, rows, *readers)[0]
+    return either("put", lambda *args: [plain(*args)], table, ids, rows, *readers)[0]
 
 
 def mask(plain: Callable[..., Array], table: Array, ids: Array, rows: Array) -> Array:
