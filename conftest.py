@@ -42,6 +42,8 @@ def pytest_sessionfinish():
 
 @pytest.fixture(autouse=True, scope="session")
 def _doctest_names(doctest_namespace):
+    import jax
+
     import jaxapply
 
-    doctest_namespace["ja"] = jaxapply
+    doctest_namespace.update(ja=jaxapply, jnp=jax.numpy)

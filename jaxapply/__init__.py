@@ -75,8 +75,8 @@ from ._optimizers.sign import (
 )
 from ._optimizers.sign_decay import cosine_sign_decay, linear_sign_decay, restart_sign_decay
 from ._ref import Ref
-from ._rows import CatchUpState, Rows, select_rows, settle, update_rows
-from ._rows.catch_up import catch_up  # From `_rows`, the manual would show the module of this name.
+from ._rows import CatchUpState, Rows, catch_up, lazy, select_rows, settle, update_rows
+from ._sparse import sparse
 from ._state_ops import (
     assign,
     assign_add,
@@ -148,6 +148,7 @@ __all__ = [
     "ftrl",
     "gradient_descent",
     "keras_momentum",
+    "lazy",
     "linear_sign_decay",
     "momentum",
     "power_sign",
@@ -173,6 +174,7 @@ __all__ = [
     "scatter_update",
     "select_rows",
     "settle",
+    "sparse",
     "sparse_apply_adadelta",
     "sparse_apply_adagrad",
     "sparse_apply_adagrad_da",

@@ -22,6 +22,10 @@ def shape(var: Any) -> tuple[int, ...]:
     return getattr(var.aval, "shape", ())
 
 
+def dtype(var: Any) -> Any:
+    return var.aval.dtype
+
+
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr without the values of its constants, and those values."""
     # JAX 0.10 has a class for each kind, and later versions have one for both.
@@ -54,6 +58,11 @@ def bind(equation: Equation, *operands: Any, **changes: Any) -> list[Any]:
     with equation.ctx.manager:
         results = equation.primitive.bind(*operands, **params)
     return results if equation.primitive.multiple_results else [results]
+
+
+def current_trace() -> Any:
+    """Something that is equal only within one trace."""
+    return core.get_opaque_trace_state()
 
 
 def reachable(starts: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> list[Any]:

@@ -170,6 +170,13 @@ def flag(op: str, name: str, value: Any) -> bool:
     return bool(value)
 
 
+def transform(op: str, name: str, value: Any) -> Any:
+    if not (callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))):
+        found = type(value).__name__
+        raise TypeError(must(op, name, "be an Optax transform, such as `optax.adam(0.1)`", found))
+    return value
+
+
 def data_type(op: str, name: str, value: Any) -> np.dtype:
     """A dtype in any spelling. TensorFlow's have `as_numpy_dtype`."""
     try:

@@ -18,8 +18,14 @@ from .types import Tree
 
 _ODD = np.uint32(0x735A2D97)
 
+NAME = "jaxapply.rounded"
 Seed = tuple[Array, Array]
 """Two random words: where the positions start, and the odd stride between them."""
+
+
+def _named(function: Any) -> Any:
+    function.__name__ = NAME
+    return function
 
 
 def check_key(op: str, key: Any) -> None:
@@ -107,6 +113,7 @@ def _mixed(code: Any, odd: Any = _ODD) -> Any:
 
 
 @partial(jax.jit, static_argnums=(2, 3))
+@_named
 def rounded(x: Array, bits: Array | None, dtype: np.dtype, nonzero: bool) -> Array:
     """`x` in `dtype`: at random by the high `bits`, or without them to the nearest value.
 

@@ -126,16 +126,8 @@ class Plan:
     def _catching_up(
         self, step: optax.GradientTransformation, weight_decay: float, carry: Carry | None
     ) -> optax.GradientTransformation:
-        remedy = "Leave `catch_up` out, and take dense steps with `apply_gradients`"
-        if not getattr(step, "idle", None):
-            wanted = "be used with Adam, AdamW, SGD, momentum, RMSprop or Adagrad"
-            raise ValueError(refusal(self.op, "catch_up", wanted, "another optimizer", remedy))
-
         def wrapped(weight_decay: float) -> optax.GradientTransformation:
-            try:
-                tx: Any = catch_up(step, weight_decay)
-            except ValueError as error:
-                raise ValueError(f"{self.op}: {error}. {remedy}.") from None
+            tx: Any = catch_up(step, weight_decay)
             if not carry:
                 return tx
             return tx._replace(init=lambda x: tx.init(x, carry(step.init(x), x)))

@@ -1,6 +1,7 @@
 """Cuts tables down to the distinct rows of a batch."""
 
 import textwrap
+import weakref
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,15 +14,20 @@ from jax.tree_util import GetAttrKey, keystr
 
 from .._core import checks
 from .._core.indexing import narrow, replicate, shard_like
-from .._core.numerics import along_rows
 from .._core.repeats import distinct
 from .._core.rows import take_or_zero
 from .._core.types import DType, Tree
-from .._native import fuse, mask
-from .devices import Place, is_split
-from .idle import Lag, lags, words
+from .._jaxpr import current_trace
+from .._native import fuse
+from .._sparse import ledger
+from .._sparse.devices import Picked
+from .._sparse.layout import Layout
+from .._sparse.state import words
+from .catching_up import lagging
 
 _OP = "select_rows"
+_SELECTED: dict[int, tuple[Any, Any]] = {}
+"""A weak reference to each small table that is being traced, with its table's `id` and trace."""
 
 
 @jax.tree_util.register_static
@@ -81,7 +87,7 @@ def select_rows(
         raise TypeError(checks.must(_OP, "opt_state", wanted, opt_state))
     if dtype is not None:
         dtype = jax.dtypes.canonicalize_dtype(checks.data_type(_OP, "dtype", dtype))
-    behind = lags(_OP, params, opt_state)
+    behind = {i: (account, slots) for i, account, slots in lagging(_OP, params, opt_state)}
     with_paths, structure = jax.tree.flatten_with_path(params)
     leaves = [leaf for _, leaf in with_paths]
     features, ids_structure = jax.tree.flatten_with_path(ids, _is_one_feature)
@@ -102,9 +108,15 @@ def select_rows(
             wanted = f"be floating or complex like `{name}`, which is {table.dtype}"
             raise TypeError(checks.must(_OP, "dtype", wanted, dtype))
         batches = [_checked_ids(*features[feature], len(table)) for feature in group]
-        leaves[leaf], origins[leaf], new_ids, too_large = _select(
-            table, batches, behind.get(leaf), dtype or table.dtype
+        account, slots = behind.get(leaf, (None, []))
+        layout, book = (account.layout, account.book) if account else (None, None)
+        rows, origins[leaf], new_ids, too_large = _select(
+            table, batches, slots, book, layout, dtype or table.dtype
         )
+        if isinstance(rows, jax.core.Tracer):
+            reference = weakref.ref(rows, partial(_SELECTED.pop, id(rows)))
+            _SELECTED[id(rows)] = reference, (id(leaves[leaf]), current_trace())
+        leaves[leaf] = rows
         renumbered |= dict(zip(group, new_ids, strict=True))
         out_of_range += too_large
     heights = CaughtUpHeights if behind.keys() & users else _Heights
@@ -115,6 +127,13 @@ def select_rows(
         jax.tree.unflatten(structure, origins),
         heights(len(with_paths[leaf][1]) for leaf in sorted(users)),
     )
+
+
+def selected_from(table: Array, rows: Array) -> list[Array]:
+    """`rows`, and all else that this trace has selected from `table` and so must read first."""
+    here = id(table), current_trace()
+    others = (reference() for reference, place in [*_SELECTED.values()] if place == here)
+    return [rows, *(x for x in others if x is not None and x is not rows)]
 
 
 def _is_one_feature(ids: Any) -> bool:
@@ -152,9 +171,9 @@ def _check_static(name: str, value: Array) -> None:
         raise ValueError(checks.must(_OP, name, wanted, f"symbolic shape {value.shape}"))
 
 
-@partial(jax.jit, static_argnums=3)
+@partial(jax.jit, static_argnums=(4, 5))
 def _select(
-    table: Array, batches: list[Array], lag: Lag | None, dtype: np.dtype
+    table: Array, batches: list[Array], slots: list[Array], book: Any, layout: Any, dtype: np.dtype
 ) -> tuple[Array, Array, list[Array], Array]:
     flat = [replicate(batch, table).ravel() for batch in batches]
     # As an operand, the height lets tables of all heights share the compiled code.
@@ -170,22 +189,23 @@ def _select(
 
     rows = (
         take_or_zero(table, origins).astype(dtype)
-        if lag is None
-        else _caught_up(table, origins, lag, dtype)
+        if book is None
+        else _caught_up(layout, [table, *slots], book, origins, dtype)
     )
-    if not any(is_split(batch, table) for batch in batches):
+    explicit = jax.typeof(table).sharding.mesh.explicit_axes
+    if explicit and not any(any(jax.typeof(batch).sharding.spec) for batch in batches):
         rows = replicate(rows, table)  # A device that has the whole batch needs whole rows.
     return rows, origins, renumbered, too_large
 
 
-def _caught_up(table: Array, origins: Array, lag: Lag, dtype: np.dtype) -> Array:
-    place = Place(origins, [table, lag.stamps, *lag.slots.values()])
+def _caught_up(layout: Layout, arrays: list[Array], book: Any, origins: Array, dtype: Any) -> Array:
+    picked, entries = Picked(jax.typeof(arrays[0]), origins), ledger.entries(layout, book)
 
-    def read(table: Array) -> Array:
-        rows = lag.select(place.take).weights(place.take(table)).astype(dtype)
-        return mask(partial(unless_padding, padding=0), table, place.origins, rows)
+    def visit(table: Array) -> Array:
+        rows = ledger.caught_up(layout, [table, *arrays[1:]], book.stamps, entries, picked)
+        return picked.zeroed(rows[0].astype(dtype), table)
 
-    return place.collect(fuse(read, table))
+    return picked.collect(fuse(visit, arrays[0]))
 
 
 @jax.jit
@@ -195,9 +215,3 @@ def _narrowed(batches: list[Array], height: int) -> tuple[Array, Array]:
         ((x >= 0) & (y < 0)).sum(dtype=jnp.int32) for x, y in zip(batches, ids, strict=True)
     )
     return jnp.concatenate(ids), jnp.asarray(too_large)
-
-
-@jax.jit
-def unless_padding(origins: Array, rows: Array, padding: Any) -> Array:
-    """`rows`, with `padding` in those that came from no row of the table."""
-    return jnp.where(along_rows(origins >= 0, rows), rows, jnp.asarray(padding, rows.dtype))

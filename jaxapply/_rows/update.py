@@ -1,7 +1,5 @@
-"""Runs an Optax optimizer on the selected rows and writes them back."""
+"""A dense step of an optimizer, of which only the selected rows are computed and kept."""
 
-from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,20 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.tree_util import keystr
 
 from .._core import checks
-from .._core.rounding import check_key, seed_of
+from .._core.rounding import check_key
 from .._core.types import Tree
-from .._native import fuse
-from .._step import add_updates
-from .devices import Place
-from .idle import lags
-from .mixing import warn_if_rows_mix
-from .probes import check_around_catch_up
-from .select import CaughtUpHeights, Rows, unless_padding
-from .state import like, owners, sized_by_height
+from .._jaxpr import Var, shape
+from .._sparse.derivative import as_written, with_derivative
+from .._sparse.graph import Graph
+from .._sparse.plan import Plan
+from .._sparse.run import run
+from .._sparse.state import is_state, states_in, words
+from .._step import stepped
+from .catching_up import lagging
+from .select import CaughtUpHeights, Rows, selected_from
+from .tracing import graph_of, is_array, refusal, spread
 
 _OP = "update_rows"
+_SEVERAL_STEPS = optax.MultiStepsState, optax.ApplyEvery, optax.contrib.SAMState
 
 
 def update_rows(
@@ -37,12 +39,12 @@ def update_rows(
 ) -> tuple[Tree, optax.OptState]:
     """One step of `tx` on the selected rows. Returns the new `(params, opt_state)`.
 
-    Other rows and their state do not change at all, and parameters that are not tables take an
-    ordinary step. Call it in a `jit` that donates `params` and `opt_state`. Its cost then depends
-    on the batch and not on the tables.
+    The selected rows, and the parameters that are not tables, get the values of a dense step. Other
+    rows and their slots do not change. Call it in a `jit` that donates `params` and `opt_state`.
+    Its cost then depends on the batch and not on the tables.
 
     Args:
-        tx: An optimizer that treats each row of a table on its own.
+        tx: Any Optax transform. One that needs all the rows of a table is refused.
         grads: The gradient with respect to `rows.params`.
         opt_state: The ordinary, full-size state from `tx.init(params)`.
         params: The full parameters. The step starts from these, and not from the copy in `rows`.
@@ -63,98 +65,108 @@ def update_rows(
         raise TypeError(checks.must(_OP, "rows", "come from `select_rows`", type(rows).__name__))
     _check_gradients(grads, rows.params)
     check_key(_OP, rounding_key)
-    origins = _origins(params, rows)
-    tables = {key: x for key, x in enumerate(jax.tree.leaves(params)) if key in origins}
-    owner = owners(lambda tables: tx.init(_replace(params, tables)), tables, opt_state)
-    catches_up = bool(lags(_OP, params, opt_state).keys() & tables)
-    if catches_up and not isinstance(rows.heights, CaughtUpHeights):
+    origins, named = _origins(params, rows), jax.tree.leaves_with_path(params)
+    behind = {position for position, *_ in lagging(_OP, params, opt_state)}
+    if behind & origins.keys() and not isinstance(rows.heights, CaughtUpHeights):
         wanted = "come from `select_rows(params, ids, opt_state)` when `tx` uses `catch_up`"
         raise ValueError(checks.must(_OP, "rows", wanted, "stale rows, selected without the state"))
-    heights = {key: len(table) for key, table in tables.items()}
-    right_on_rows = warn_if_rows_mix(tx, grads, rows.params, heights, extra_args)
+    small = _without_ledger(opt_state)
+    tables = {i: x for i, x in origins.items() if words(named[i][0]) not in small}
+    heights = {len(named[i][1]) for i in tables.keys() | behind}
+    _refuse_several_steps(opt_state, {words(named[i][0]): len(named[i][1]) for i in origins})
+    grads = _spread(grads, params, {i: x for i, x in origins.items() if i not in tables})
 
-    selected, state = jax.tree.leaves(rows.params), jax.tree.leaves(opt_state)
-    slots = {key: [x for x, k in zip(state, owner, strict=True) if k == key] for key in tables}
-    places = {
-        key: Place(origins[key], [table, *slots[key]], [selected[key]], may_deal=right_on_rows)
-        for key, table in tables.items()
-    }
-    # Each leaf has the place of the table whose rows it follows, or None.
-    param_places = like(params, map(places.get, range(len(selected))))
-    state_places = like(opt_state, (None if key is None else places[key] for key in owner))
-    update = partial(tx.update, **extra_args)
+    def step(params: Tree, opt_state: Any) -> Any:
+        full = _spread(grads, params, tables)
+        try:
+            return stepped(tx, full, opt_state, params, rounding_key, extra_args)
+        except (TypeError, ValueError):
+            _check_heights(opt_state, jax.eval_shape(tx.init, params))
+            raise
 
-    def step(both: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
-        params, opt_state = both
-        # Padding has a zero weight, a zero gradient and a fresh state, so it takes no step.
-        small = jax.tree.map(_take_weights, params, param_places, rows.params)
-        small_state = jax.tree.map(
-            _take_state, opt_state, state_places, _fresh(tx, small, opt_state)
+    jaxpr, arguments, graph = graph_of(_OP, step, (params, opt_state), heights)
+    leaves, structure = jax.tree.flatten((params, opt_state))
+    places = [i for i, x in enumerate(leaves) if is_array(x)]
+    inputs = dict(zip(places, graph.top.inputs, strict=False))
+    plan = _planned(graph, {inputs[i]: named[i][0] for i in tables})
+    selected = jax.tree.leaves(rows.params)
+    readers = [(inputs[i], x) for i in tables for x in selected_from(leaves[i], selected[i])]
+    lazy = {plan.head[inputs[i]]: x for i, x in tables.items() if i not in behind}
+    count, sources = len(arguments), [var for var, _ in readers]
+
+    def on_rows(*arrays: Array) -> list[Array]:
+        return run(plan, arrays[:count], zip(sources, arrays[count:], strict=False))
+
+    def dense(*arrays: Array) -> list[Array]:
+        new, ids = as_written(graph, jaxpr, *arrays[:count]), arrays[count + len(sources) :]
+        for head, own in zip(heads, ids, strict=True):
+            for i in (i for i, x in enumerate(graph.top.outputs) if plan.head.get(x) is head):
+                used = spread(new[i], own, jnp.ones((len(own), *new[i].shape[1:])))
+                new[i] = jnp.where(used != 0, new[i], arrays[i])
+        return new
+
+    heads, extras = [*lazy], [*(x for _, x in readers), *lazy.values()]
+    results = dict(zip(places, with_derivative(on_rows, dense, *arguments, *extras), strict=True))
+    return jax.tree.unflatten(structure, [results.get(i, x) for i, x in enumerate(leaves)])
+
+
+def _planned(graph: Graph, paths: dict[Var, Any]) -> Plan:
+    """The plan that keeps the selected rows of these tables, or a refusal that names one."""
+    pairs = zip(graph.top.outputs, graph.top.inputs, strict=False)
+    plan = Plan(graph, {new: old for new, old in pairs if shape(new) == shape(old)})
+    heads = {plan.head[table]: path for table, path in paths.items()}
+    for head, family in plan.families.items():
+        if head in heads and (obstacle := plan.obstacle(head)):
+            raise refusal(_OP, "work row by row", heads[head], graph, obstacle)
+        if head not in heads and head not in {plan.head[x.arrays[0]] for x in plan.lags[None]}:
+            plan.on_rows -= family.members.keys()
+    return plan
+
+
+def _spread(grads: Tree, params: Tree, origins: dict[int, Array]) -> Tree:
+    """The gradients, with those of the tables at these positions as tall as the tables."""
+    places = {words(path): (i, x) for i, (path, x) in enumerate(jax.tree.leaves_with_path(params))}
+
+    def full(path: Any, grad: Any) -> Any:
+        position, param = places[words(path)]
+        narrower = hasattr(grad, "dtype") and grad.dtype.itemsize < jnp.result_type(param).itemsize
+        grad = grad.astype(jnp.result_type(param)) if narrower else grad  # The loss saw a cast.
+        return spread(param, origins[position], jnp.asarray(grad)) if position in origins else grad
+
+    return jax.tree.map_with_path(full, grads)
+
+
+def _without_ledger(opt_state: Any) -> set[tuple[str, ...]]:
+    """The paths of the parameters that a `catch_up` covers, but that are too small to lag."""
+    states = filter(is_state, states_in(_OP, opt_state)[0])
+    pairs = (x for state in states for x in jax.tree.leaves_with_path(state.stamps, _is_none))
+    return {words(path) for path, stamps in pairs if stamps is None}
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
+
+
+def _refuse_several_steps(opt_state: Any, heights: dict[tuple[str, ...], int]) -> None:
+    for path, node in jax.tree.leaves_with_path(opt_state, _spans_steps):
+        slots = [(words(x), np.shape(y)[:1]) for x, y in jax.tree.leaves_with_path(node)]
+        covered = (
+            (x[len(x) - len(end) :], n) == (end, (heights[end],))
+            for x, n in slots
+            for end in heights
         )
-        small_grads = _map(_take_gradient, grads, param_places, rows.params, small)
-
-        updates, new_state = update(small_grads, small_state, small)
-        new_state = _same_structure(opt_state, new_state)
-        if catches_up:
-            check_around_catch_up(
-                update, small_grads, (small_state, small), (state_places, param_places)
+        if _spans_steps(node) and any(covered):
+            wanted = (
+                "finish each step in one call, since the next batch has other rows (select once "
+                "for all the micro-batches, or accumulate their gradients under `sparse`)"
             )
-        seed = None if rounding_key is None else seed_of(rounding_key)
-        stepped = add_updates(updates, small, params, seed)
-        return (
-            _map(_put_weights, updates, params, param_places, stepped),
-            jax.tree.map(_put, opt_state, state_places, new_state),
-        )
-
-    return fuse(step, (params, opt_state))
+            raise ValueError(
+                checks.must(_OP, "opt_state" + keystr(path), wanted, type(node).__name__)
+            )
 
 
-def _take_weights(param: Any, place: Place | None, selected: Any) -> Any:
-    """A table's rows, in the wider of their own dtype and the one that the loss saw."""
-    if place is None:
-        return param
-    rows = place.take(param)
-    return rows.astype(selected.dtype) if selected.dtype.itemsize > rows.dtype.itemsize else rows
-
-
-def _take_state(leaf: Any, place: Place | None, fresh: Any) -> Any:
-    return leaf if place is None else unless_padding(place.origins, place.take(leaf), fresh)
-
-
-def _take_gradient(grad: Any, place: Place | None, selected: Any, small: Any) -> Any:
-    if grad is None:
-        return None
-    if getattr(grad, "dtype", None) == jnp.result_type(selected) != jnp.result_type(small):
-        grad = grad.astype(jnp.result_type(small))  # The loss saw a cast of the parameters.
-    return grad if place is None else unless_padding(place.origins, place.spread(grad), 0)
-
-
-def _put(old: Any, place: Place | None, new: Any) -> Any:
-    return new if place is None else place.put(old, new)
-
-
-def _put_weights(update: Any, old: Any, place: Place | None, new: Any) -> Any:
-    return old if update is None else _put(old, place, new)
-
-
-def _fresh(tx: optax.GradientTransformation, small: Tree, state: Any) -> Any:
-    """A new state for the small tables, which must be laid out like that of the full ones."""
-    fresh = tx.init(small)
-    structure: Any = jax.tree.structure(fresh)
-    if structure != jax.tree.structure(state):
-        raise sized_by_height()
-    return fresh
-
-
-def _same_structure(state: Any, new_state: Any) -> Any:
-    if len(leaves := jax.tree.leaves(new_state)) != len(jax.tree.leaves(state)):
-        wanted = (
-            "keep the structure of its state (`optax.monitor` adds to it; measure the gradient "
-            "in your own step instead)"
-        )
-        found = f"{jax.tree.structure(state)} and then {jax.tree.structure(new_state)}"
-        raise ValueError(checks.must(_OP, "tx", wanted, found))
-    return like(state, leaves)
+def _spans_steps(node: Any) -> bool:
+    return isinstance(node, _SEVERAL_STEPS) or type(node).__name__ == "AccumulationState"
 
 
 def _origins(params: Tree, rows: Rows) -> dict[int, Array]:
@@ -170,16 +182,19 @@ def _origins(params: Tree, rows: Rows) -> dict[int, Array]:
     return origins
 
 
+def _check_heights(opt_state: Any, fresh: Any) -> None:
+    expected = dict(jax.tree.leaves_with_path(fresh))
+    for path, x in jax.tree.leaves_with_path(opt_state):
+        if (shapes := (np.shape(expected.get(path, x)), np.shape(x)))[0] != shapes[1]:
+            wanted = (
+                f"come from `tx.init(params)` and have shape {shapes[0]} (if the table grew, grow "
+                'its state too, as under "Growing a table" in the manual\'s recipes)'
+            )
+            raise ValueError(checks.must(_OP, "opt_state" + keystr(path), wanted, shapes[1]))
+
+
 def _check_gradients(grads: Tree, small: Tree) -> None:
     for path, grad, part in checks.aligned(_OP, "grads", grads, {"rows.params": small})[1]:
         if grad is not None and np.shape(grad) != (shape := np.shape(part["rows.params"])):
             wanted = f"be the gradient with respect to `rows.params`, of shape {shape}"
             raise ValueError(checks.must(_OP, "grads" + path, wanted, f"shape {np.shape(grad)}"))
-
-
-def _replace(tree: Tree, new: Mapping[int, Any]) -> Tree:
-    return like(tree, (new.get(key, x) for key, x in enumerate(jax.tree.leaves(tree))))
-
-
-def _map(function: Any, *trees: Tree) -> Tree:
-    return jax.tree.map(function, *trees, is_leaf=lambda x: x is None)

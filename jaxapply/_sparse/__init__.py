@@ -1,0 +1,15 @@
+"""Runs a dense training step on the rows that it uses, by interpreting its jaxpr.
+
+decorator      traces the step, with `arguments`, and warns, with `report`
+graph          flattens the jaxpr, with `loops`
+tall, plan     decide which values as tall as a table are never built
+access, rules  what each primitive does to rows
+idle           formulas for the rows that the step does not use, with `coefficients`
+values, run    compute the plan, with `devices`
+ledger         lets unused rows catch up, with `layout` and `lags`
+state, marks   keep a ledger between calls, for `catch_up`
+"""
+
+from .decorator import sparse
+
+__all__ = ["sparse"]

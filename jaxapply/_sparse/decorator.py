@@ -1,0 +1,115 @@
+"""The decorator."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, overload
+
+import jax
+
+from .._core import checks
+from .._jaxpr import Var, opened, shape
+from . import report
+from .arguments import Call
+from .derivative import as_written, with_derivative
+from .graph import Graph
+from .plan import Plan, heights_in
+from .run import run
+from .unmarked import given_heights, mark_given
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_NESTED = jax.make_user_context(False)
+"""Whether an outer `sparse` is tracing, and so needs to see the dense step."""
+
+
+@overload
+def sparse(
+    step: Callable[Arguments, Result], /, *, strict: bool = False
+) -> Callable[Arguments, Result]: ...
+@overload
+def sparse(
+    *, strict: bool = False
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]: ...
+def sparse(step: Any = None, /, *, strict: bool = False) -> Any:
+    """Runs an unchanged dense training step on the rows that its batch uses.
+
+    The results are those of `step`, apart from rounding. Put the decorator inside a `jit` that
+    donates the weights and the optimizer's state. The step's time and scratch memory then depend on
+    the batch and not on the tables.
+
+    One step a call runs on rows if its optimizer leaves unused rows alone, as SGD, Adagrad and
+    `lazy` do, or if it is wrapped in `catch_up`. A `scan` of steps also does with optimizers such
+    as `optax.adamw`. Any other table steps densely, with a warning that says why.
+
+    Args:
+        step: Any function that JAX can trace. Only the arrays among its arguments are traced.
+        strict: Raise a `ValueError` in place of that warning.
+
+    Examples:
+        >>> @jax.jit(donate_argnums=0)
+        ... @ja.sparse(strict=True)
+        ... def step(table, ids):
+        ...     return table - 0.5 * jax.grad(lambda table: table[ids].sum())(table)
+        >>> print(step(jnp.zeros(1_000_000), jnp.array([3, 1, 3]))[:5])
+        [ 0.  -0.5  0.  -1.   0. ]
+    """
+    strict = checks.flag("sparse", "strict", strict)
+    if step is None:
+        return functools.partial(sparse, strict=strict)
+    if not callable(step):
+        raise TypeError(checks.must("sparse", "step", "be a function", type(step).__name__))
+
+    @functools.wraps(step, updated=())
+    def decorated(*args: Any, **kwargs: Any) -> Any:
+        if _NESTED.value:
+            return step(*args, **kwargs)
+        call = Call(step, args, kwargs)
+        with _NESTED(True):
+            jaxpr, arrays = traced(call.flat, call.arrays)
+        plan = _planned(jaxpr, call, strict)
+        if not plan.on_rows and not plan.graph.marks:
+            return call.finish(jax.core.eval_jaxpr(*opened(jaxpr), *arrays))
+        dense = functools.partial(as_written, plan.graph, jaxpr)
+        return call.finish(with_derivative(lambda *x: run(plan, x), dense, *arrays))
+
+    return decorated
+
+
+def traced(function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The function's jaxpr and its arguments: `arrays`, and then those that it closes over."""
+    with jax.disable_jit(False):  # Loops and marks must be seen as such.
+        closed = jax.make_jaxpr(function)(*arrays)
+        jaxpr, constants = opened(closed)
+        lifted = {
+            i: x
+            for i, (var, x) in enumerate(zip(jaxpr.constvars, constants, strict=True))
+            if shape(var) or isinstance(x, jax.core.Tracer)
+        }
+
+        def explicit(*values: Any) -> Any:
+            given = dict(zip(lifted, values[len(arrays) :], strict=True))
+            own = [given.get(i, x) for i, x in enumerate(constants)]
+            return jax.core.eval_jaxpr(jaxpr, own, *values[: len(arrays)])
+
+        everything = [*arrays, *lifted.values()]
+        return jax.make_jaxpr(explicit)(*everything) if lifted else closed, everything
+
+
+def _planned(jaxpr: Any, call: Call, strict: bool) -> Plan:
+    graph = Graph(jaxpr, heights_in(jaxpr) | given_heights(call.arguments))
+    given = graph.top.inputs[: len(call.arrays)]
+    mark_given(graph, call.with_arrays(given))
+
+    def name(var: Var) -> str:
+        return call.name(given.index(var)) if var in given else var.aval.str_short()
+
+    plan = Plan(graph)
+    if text := report.dense_tables(plan, name):
+        if strict:
+            raise ValueError(f"sparse: {text}")
+        warnings.warn(f"sparse: {text}", stacklevel=3)
+    if text := report.copied_tables(plan, name):
+        warnings.warn(f"sparse: {text}", stacklevel=3)
+    return plan

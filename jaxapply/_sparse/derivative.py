@@ -1,0 +1,44 @@
+"""Differentiates a step as it was written, since a flat graph has lost its custom rules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from .._jaxpr import opened
+from .._native import eager
+from .graph import Graph
+from .marks import book_of, for_update
+
+
+def with_derivative(step: Callable[..., Any], dense: Callable[..., Any], *arrays: Any) -> Any:
+    """`step(*arrays)`, whose derivative is that of `dense`."""
+    if not all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in arrays):
+        return step(*arrays)  # A custom rule cannot write to a mutable array.
+    if jax.config.jax_debug_nans and eager():  # type: ignore[attr-defined]
+        return dense(*arrays)  # Rows of padding may be NaN, and nothing stores them.
+
+    def derivative(primals: Any, tangents: Any) -> Any:
+        varied = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
+
+        def of_varied(*values: Any) -> Any:
+            return dense(
+                *(dict(enumerate(primals)) | dict(zip(varied, values, strict=True))).values()
+            )
+
+        return jax.jvp(of_varied, [primals[i] for i in varied], [tangents[i] for i in varied])
+
+    custom = jax.custom_jvp(step)
+    custom.defjvp(derivative, symbolic_zeros=True)
+    return custom(*arrays)
+
+
+def as_written(graph: Graph, jaxpr: Any, *arrays: Any) -> list[Any]:
+    """The results of the graph's `jaxpr`, from arrays that have first caught up."""
+    values = dict(zip(graph.top.inputs, arrays, strict=True))
+    for mark in graph.marks.values():
+        old, book = ([values[x] for x in part] for part in (mark.arrays, mark.book))
+        new = jax.tree.leaves(for_update(mark.layout, old, book_of(book)))
+        values.update(zip(mark.arrays + mark.book, new, strict=True))
+    return jax.core.eval_jaxpr(*opened(jaxpr), *values.values())

@@ -1,0 +1,147 @@
+"""A traced step as plain equations, with the calls and branches that hide a table opened."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from .._jaxpr import Equation, Flat, Var, body, inner_jaxprs, opened, shape
+from .idle import COPIES
+from .loops import Loop
+from .marks import Mark, mark, marks_in
+from .rules import is_light, is_numeric
+
+
+def nested(equations: Iterable[Equation]) -> Iterator[Equation]:
+    """The equations, and those inside them at any depth."""
+    for equation in equations:
+        yield equation
+        for jaxpr in inner_jaxprs(equation):
+            yield from nested(jaxpr.eqns)
+
+
+class Graph:
+    """A step whose tables may have any of these `heights`.
+
+    The arrays that a mark names are taken to be up to date from the start. So the marks are left
+    out, and whoever runs the graph must see to that.
+
+    Attributes:
+        top: The equations outside all loops.
+        loops: The loops that have a tall operand. Their bodies share the dictionaries of `top`.
+        marks: By its stamps, the first mark of each book that the step is given.
+    """
+
+    def __init__(self, jaxpr: Any, heights: Collection[int]) -> None:
+        self.heights = heights
+        self.loops: dict[Equation, Loop] = {}
+        self.marks: dict[Var, Mark] = {}
+        self._origins: dict[Var, Var] = {}
+        self._computed: set[Var] = set()
+        self.top = Flat(jaxpr, self._expand)
+        self.maker, self.callers = self.top.maker, self.top.callers
+        self.constants = self.top.constants
+        for loop in self.loops.values():
+            self.maker |= loop.body.maker
+            self.callers |= loop.body.callers
+            self.constants |= loop.body.constants
+
+    def is_tall(self, var: Var) -> bool:
+        return bool(shape(var)) and shape(var)[0] in self.heights and is_numeric(var)
+
+    def origin(self, var: Var) -> Var:
+        """The variable of which `var` is a copy, a cast, or the value in or after a loop."""
+        return self._origins.get(var, var)
+
+    def _expand(self, equation: Equation) -> Any:
+        name, operands, results = equation.primitive.name, equation.invars, equation.outvars
+        self._computed.update(results)
+        if found := mark(equation, operands):
+            return _traced(lambda *x: x[: len(results)], operands) if self._adopt(found) else None
+        if name == "select_n" and len(set(operands[1:])) == 1:
+            return _traced(lambda *x: x[1:2], operands)
+        if (inner := self._inside(equation)) is not None:
+            return inner
+        if name in ("scan", "while") and any(map(self.is_tall, operands)):
+            self.loops[equation] = loop = Loop(equation)
+            for start, *later in zip(loop.starts, loop.carries, loop.results, strict=True):
+                self._origins |= dict.fromkeys(later, self.origin(start))
+            loop.flatten(self._expand)
+            self._computed.update(loop.body.inputs[len(loop.constants) :])
+            return None
+        fills = name == "broadcast_in_dim" and not shape(operands[0])
+        if fills or name in COPIES or name == "convert_element_type":
+            self._origins[results[0]] = self.origin(operands[0])
+        for found in marks_in(equation, operands):
+            self._adopt(found)
+        return None
+
+    def _adopt(self, found: Mark) -> bool:
+        """Whether the arrays of this mark can be up to date from the start, as they now will be."""
+        arrays, book = ([*map(self.origin, part)] for part in (found.arrays, found.book))
+        if None in book or shape(found.book[1]):  # It is in disguise, or under `vmap`.
+            return False
+        if not shape(book[0]):  # The step has just made it.
+            return True
+        given = [*arrays, book[0]]
+        if first := self.marks.get(book[0]):
+            self.marks[book[0]] = first._replace(settles=first.settles or found.settles)
+        elif all(x and shape(x)[:1] == shape(book[0]) and x not in self._computed for x in given):
+            self.marks[book[0]] = found._replace(arrays=arrays, book=book)
+        return book[0] in self.marks
+
+    def _inside(self, equation: Equation) -> Any:
+        """The jaxpr to put in place of a call or a choice, if a table may pass through it."""
+        params, inner = equation.params, body(equation)
+        touched = [*equation.invars, *equation.outvars]
+        if equation.primitive.name == "cond":
+            return _both_ways(equation) if any(map(self.is_tall, equation.outvars)) else None
+        if inner is None or params.get("kind", "fuse") != "fuse":
+            return None
+        if "prevent_cse" in params:
+            return self._recomputed(equation) if any(map(self.is_tall, touched)) else None
+        # A flattened table has a multiple of its height.
+        sizes = {n for x in touched for n in shape(x)[:1] if isinstance(n, int)}
+        if any(n % height == 0 for n in sizes for height in self.heights):
+            return inner
+        light = equation.primitive.name == "jit" and all(map(is_light, opened(inner)[0].eqns))
+        return inner if light else None
+
+    def _recomputed(self, equation: Equation) -> Any:
+        """The body of a `checkpoint`, behind the barrier that makes XLA compute it again."""
+        if not (equation.params["differentiated"] and equation.params["prevent_cse"]):
+            return body(equation)
+        held = [
+            isinstance(x.aval, jax.core.ShapedArray) and not self.is_tall(x)
+            for x in equation.invars
+        ]
+
+        def recompute(*operands: Array) -> Any:
+            pairs = list(zip(operands, held, strict=True))
+            late = iter(lax.optimization_barrier([x for x, waits in pairs if waits]))
+            arguments = [next(late) if waits else x for x, waits in pairs]
+            return jax.core.eval_jaxpr(*opened(body(equation)), *arguments)
+
+        return _traced(recompute, equation.invars)
+
+
+def _both_ways(equation: Equation) -> Any:
+    """A `cond` that computes all its branches and selects one, unless that could be noticed."""
+    risky = any(x.primitive.name in ("while", "pure_callback") for x in nested([equation]))
+    if risky or equation.effects or equation.params.get("branches_platforms"):
+        return None
+
+    def choose(index: Array, *operands: Array) -> Any:
+        branches = equation.params["branches"]
+        chosen, *others = (jax.core.eval_jaxpr(*opened(x), *operands) for x in branches)
+        for number, other in enumerate(others, 1):
+            taken = index == number
+            chosen = [lax.select(taken, *pair) for pair in zip(other, chosen, strict=True)]
+        return chosen
+
+    return _traced(choose, equation.invars)
+
+
+def _traced(function: Callable[..., Any], operands: Sequence[Var]) -> Any:
+    return jax.make_jaxpr(function)(*(x.aval for x in operands))

@@ -1,0 +1,106 @@
+"""Calls that tell `sparse` which of a step's arguments are behind, and by which book.
+
+Each is a named `jit` from some arrays and their book to the same up to date. That is all they mean
+to anything else, so they need no rules of their own.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core
+
+from .._core.rounding import Seed
+from .._core.rows import take_or_zero
+from .._jaxpr import Equation, Flat, Var, inner_jaxprs, shape
+from .layout import Layout
+from .ledger import Book, current, emptied, entries, swept
+
+_UPDATE, _SETTLE = "jaxapply.catch_up ", "jaxapply.settle "
+
+
+def for_update(layout: Layout, arrays: Sequence[Array], book: Book) -> tuple[list[Array], Book]:
+    """The arrays up to date, as new values that a dense step can go on from."""
+    return _named(_UPDATE, _computed, layout)(arrays, book)
+
+
+def settled(
+    layout: Layout, arrays: Sequence[Array], book: Book, seed: Seed | None = None
+) -> tuple[list[Array], Book]:
+    """The arrays up to date in place, rounded at random if given a `seed`."""
+    return _named(_SETTLE, _in_place, layout)(arrays, book, seed)
+
+
+@cache
+def _named(prefix: str, function: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
+    named: Any = partial(function, layout)
+    named.__name__ = prefix + str(layout)
+    return jax.jit(named)
+
+
+def _computed(layout: Layout, arrays: Sequence[Array], book: Book) -> tuple[list[Array], Book]:
+    sharding = jax.typeof(book.stamps).sharding
+    ledger = entries(layout, book)
+    if sharding.mesh.explicit_axes:
+        entry = ledger.at[book.stamps].get(out_sharding=sharding)
+    else:
+        entry = take_or_zero(ledger, book.stamps)
+    new = [
+        x.astype(old.dtype) for x, old in zip(current(layout, arrays, entry), arrays, strict=True)
+    ]
+    return new, emptied(layout, book, jnp.minimum(book.stamps, 0))
+
+
+def _in_place(
+    layout: Layout, arrays: Sequence[Array], book: Book, seed: Seed | None
+) -> tuple[list[Array], Book]:
+    new, stamps = swept(layout, arrays, book, book.age > 0, seed)
+    return new, emptied(layout, book, stamps)
+
+
+class Mark(NamedTuple):
+    """One of those calls, with a variable or None for each of its `arrays` and each part of `book`.
+
+    Attributes:
+        settles: Whether its caller keeps the results, and so expects all rows to be up to date.
+    """
+
+    layout: Layout
+    arrays: list[Var]
+    book: list[Var]
+    settles: bool
+
+    def only_reads(self, step: Flat) -> bool:
+        """Whether the step returns nothing that could be a new value of the table."""
+        alike = (x for x in step.outputs if shape(x) == shape(self.arrays[0]))
+        return not self.settles and all(x in step.inputs for x in alike)
+
+
+def mark(equation: Equation, operands: Sequence[Var]) -> Mark | None:
+    """What an equation with these operands marks, if it is one of those calls."""
+    name = equation.params["name"] if equation.primitive.name == "jit" else ""
+    if not name.startswith((_UPDATE, _SETTLE)):
+        return None
+    layout = Layout.parse(name.split(" ")[1])
+    count, end = len(layout.rows), len(equation.outvars)
+    return Mark(layout, [*operands[:count]], [*operands[count:end]], name.startswith(_SETTLE))
+
+
+def marks_in(equation: Equation, operands: Sequence[Var]) -> Iterator[Mark]:
+    """The marks in an equation, at any depth. A body's arguments are its caller's last operands."""
+    if found := mark(equation, operands):
+        yield found
+        return
+    for jaxpr in inner_jaxprs(equation):
+        names = dict(zip(jaxpr.invars[::-1], operands[::-1], strict=False))
+        for inner in jaxpr.eqns:
+            passed = [None if isinstance(x, core.Literal) else names.get(x) for x in inner.invars]
+            yield from marks_in(inner, passed)
+
+
+def book_of(parts: Sequence[Array]) -> Book:
+    stamps, age, sums, lost, *notes = parts
+    return Book(stamps, age, sums, lost, tuple(notes))

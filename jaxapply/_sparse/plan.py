@@ -1,0 +1,143 @@
+"""Decides which of a step's tall values are never built, before anything is computed.
+
+A tall value is a source, which exists as a whole array, or it is derived from others row by row.
+Those that meet in an equation are a family. A family with a lookup's gradient in it runs on rows,
+unless something needs one of its members whole. Then all of it runs as it was written.
+"""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from .._jaxpr import Var, opened, reachable, shape
+from . import idle
+from .access import Access, access
+from .graph import Graph, nested
+from .lags import Lag, loop_lag, marked_lag
+from .loops import Loop
+from .marks import Mark, mark
+from .tall import Obstacle, Talls
+
+
+def gains(table: Var, count: Any) -> bool:
+    """Whether visiting so many rows is quicker than a pass over the table, as was measured."""
+    size = table.aval.size
+    return size >= 2**15 and size >= count * (2 * size // shape(table)[0] + 32)
+
+
+def heights_in(jaxpr: Any) -> set[int]:
+    """The heights of those arrays, given or carried, of which a step may use just a few rows."""
+    top = opened(jaxpr)[0]
+    equations, given = list(nested(top.eqns)), [*top.constvars, *top.invars]
+    for loop in (Loop(x) for x in equations if x.primitive.name in ("scan", "while")):
+        given += [*loop.constants, *loop.starts]
+    writes = (x for x in map(access, equations) if x and x.writes and gains(x.table, x.count))
+    marks = filter(None, (mark(x, x.invars) for x in equations))
+    heights = {x.height for x in writes} | {shape(x.book[0])[0] for x in marks}
+    return heights & {n for x in given for n in shape(x)[:1]}
+
+
+class Family(NamedTuple):
+    """Tall values that are all on rows or all dense.
+
+    Attributes:
+        head: The largest member, by whose sharding the rows are dealt.
+        gradients: The writes that start from zeros, as the gradient of a lookup does.
+        gains: Whether those touch so few rows that it is worth running on them.
+    """
+
+    members: dict[Var, None]
+    head: Var
+    gradients: list[Access]
+    gains: bool
+
+
+class Plan(Talls):
+    """Which families run on rows, and which of their arrays catch up.
+
+    Attributes:
+        families: Each family, by its head.
+        head: The head of each tall value's family.
+        lags: For each loop, and None for the whole step, the arrays that catch up in it.
+        on_rows: The members of the families that run on rows.
+    """
+
+    def __init__(self, graph: Graph, kept: dict[Var, Var] | None = None) -> None:
+        super().__init__(graph, kept)
+        self.families: dict[Var, Family] = {}
+        self.head: dict[Var, Var] = {}
+        for var in self.table:
+            if var not in self.head:
+                self._gather(var)
+        for var in filter(self.derived.__contains__, kept or ()):
+            self.writes[var] = self.written(self.families[self.head[var]].members)
+        lags: dict[Loop | None, list[Lag]] = {x: self._carried(x) for x in self.loops}
+        lags[None] = self._returned()
+        behind = {x for found in lags.values() for lag in found for x in lag.arrays}
+        for var, equation in self.stored:
+            if self.base(var) in behind:
+                self.block([var], "strays", equation)
+
+        wanted = {self.head[x] for x in behind.intersection(graph.top.inputs)}
+        wanted |= {head for head, family in self.families.items() if family.gradients}
+        chosen = (self.families[x] for x in wanted if not self.obstacle(x))
+        self.on_rows = {x for family in chosen if family.gains for x in family.members}
+        self.lags = {key: [x for x in lags[key] if x.arrays[0] in self.on_rows] for key in lags}
+
+    def obstacle(self, head: Var) -> Obstacle | None:
+        return next((x for var, x in self.obstacles.items() if self.head[var] is head), None)
+
+    def _gather(self, first: Var) -> None:
+        members = dict.fromkeys(reachable([first], self.links.__getitem__))
+        head = max((self.table[x] for x in members), key=lambda x: x.aval.size)
+        made = (self.derived.get(x) for x in members if self.formulas[x] == {})
+        count = max(sum(x.count for x in self.writes[var]) for var in members)
+        worth = self.kept is not None or gains(head, count)
+        self.families[head] = Family(
+            members, head, [x for x in made if isinstance(x, Access)], worth
+        )
+        self.head |= dict.fromkeys(members, head)
+
+    def _carried(self, loop: Loop) -> list[Lag]:
+        """Gives a ledger to each family whose idle rows move in this loop."""
+        families: dict[Var, dict[Var, Var]] = defaultdict(dict)
+        for carry, end, result in zip(loop.carries, loop.ends, loop.results, strict=True):
+            if carry in self.table and result not in self.derived:
+                families[self.head[carry]][carry] = end
+        lags = []
+        for ends in families.values():
+            lag, formulas = None, {carry: self.formulas[end] for carry, end in ends.items()}
+            if any(map(self.moves, ends.values())) and (lag := loop_lag(loop, formulas)):
+                lags.append(lag)
+            rest = [end for carry, end in ends.items() if not lag or carry not in lag.arrays]
+            self.store(sorted(rest, key=self._is_followed), loop.equation, "wanders")
+        return lags
+
+    def _is_followed(self, var: Var) -> bool:
+        return all(map(idle.is_array, self.formulas[var] or [None]))
+
+    def _returned(self) -> list[Lag]:
+        """Checks the step's results, and finds those that go with each book."""
+        lags, rest = [], dict(enumerate(self.graph.top.outputs))
+        for found in self.graph.marks.values():
+            head = self.head[found.arrays[0]]
+            results = {i: x for i, x in rest.items() if self.head.get(x) is head}
+            if lag := self._marked(found, results):
+                lags.append(lag)
+                claimed = lag.positions if lag.step else results
+                rest = {i: x for i, x in rest.items() if i not in claimed}
+        self.store(rest.values(), None)
+        return lags
+
+    def _marked(self, found: Mark, results: dict[int, Var]) -> Lag | None:
+        table, top = found.arrays[0], self.graph.top
+        if sum(self.head[x.arrays[0]] is self.head[table] for x in self.graph.marks.values()) > 1:
+            self.block([table], "shares", None)
+        for equation in top.equations:
+            if not set(found.book).isdisjoint(equation.invars):
+                self.block([table], "reads", equation)
+        formulas = {i: self.formulas[x] for i, x in results.items()}
+        lag = marked_lag(found, top, formulas, in_order=self.kept is not None)
+        if lag is None:
+            self.store(results.values(), None, "strays")
+            self.block([table], "strays", None)
+        return lag

@@ -1,0 +1,165 @@
+"""Says which tables step densely and why, and when the order of the results costs a copy."""
+
+import sysconfig
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.extend import source_info_util
+
+from .._jaxpr import Equation, Var, dtype, reachable, shape
+from .graph import Graph, nested
+from .plan import Plan, gains
+from .tall import Obstacle
+
+_OTHER_OPTIMIZER = "give the table another optimizer with `optax.partition`"
+_TEXTS = {
+    "reads": (
+        "{} needs all of its rows",
+        "Use only the rows that you look up, as a sampled softmax or a penalty on those rows does. "
+        f"If the optimizer is the cause, {_OTHER_OPTIMIZER}",
+    ),
+    "makes": (
+        "{} makes a new array with all of its rows",
+        "Keep the table as one array, and add noise or dropout to the rows that you look up",
+    ),
+    "returns": (
+        "the step returns its whole gradient, from {}",
+        "Apply the gradient inside the step, and return only its norm",
+    ),
+    "moves": (
+        "{} changes the rows that the batch does not use",
+        "For an optimizer such as Adam, scan several steps inside `sparse` or wrap it in "
+        "`ja.catch_up`. To leave those rows as they are, wrap it in `ja.lazy`",
+    ),
+    "wanders": (
+        "{} changes the rows that the batch does not use, in a way that they cannot catch up on",
+        f"Wrap the optimizer in `ja.lazy`, or {_OTHER_OPTIMIZER}",
+    ),
+    "strays": (
+        "{} changes or keeps its unused rows in a way that `catch_up` does not record",
+        "Put all that changes the table inside `catch_up`, and return the table and its state "
+        "once each. A scan of steps can also carry an average of the weights",
+    ),
+    "shares": ("{} has two states of `catch_up` for it", "Give each table one state"),
+    "hides": (
+        "{} hides its lookup, or does not pick its rows by their first axis",
+        "Look up whole rows of one table, as in `table[ids]`, with a batch of a fixed size. Put "
+        "`sparse` inside any `vmap`, `shard_map` or `pmap` of the step",
+    ),
+}
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]))
+
+
+def cause(graph: Graph, obstacle: Obstacle) -> tuple[str, str]:
+    """What stands in the way and where, and a remedy."""
+    text, remedy = _TEXTS[obstacle.kind]
+    if (equation := obstacle.equation) is None:
+        return text.format("the step"), remedy
+    calls = graph.callers.get(equation.outvars[0], ()) if equation.outvars else ()
+    places = (source_info_util.summarize(x.source_info, 100) for x in (equation, *calls))
+    lines = [line for place in places for line in reversed(place.splitlines())]
+    line = next((x for x in lines if not x.startswith(_LIBRARIES)), lines[0] if lines else "")
+    return text.format(f"`{equation.primitive.name}`" + (line and f" at {line}")), remedy
+
+
+def dense_tables(plan: Plan, name: Callable[[Var], str]) -> str:
+    """The tables that would gain from running on rows but cannot, or an empty text."""
+    obstacles: dict[Var, Obstacle] = {}
+    for starts, gradient, obstacle in _dense_gradients(plan):
+        if (table := _table(plan.graph, starts, gradient)) is not None:
+            obstacles.setdefault(table, obstacle)
+    tables = defaultdict(list)
+    for table, obstacle in obstacles.items():
+        tables[cause(plan.graph, obstacle)].append(f"`{name(table)}`")
+    return " ".join(
+        f"{', '.join(names)} {'step' if names[1:] else 'steps'} densely, because {why}. {remedy}."
+        for (why, remedy), names in tables.items()
+    )
+
+
+def _dense_gradients(plan: Plan) -> Iterator[tuple[list[Var], Var, Obstacle]]:
+    """Each large gradient of a few rows that is built whole, with where to look for its table."""
+    graph = plan.graph
+    equations = [x for scope in (graph.top, *(x.body for x in plan.loops)) for x in scope.equations]
+
+    def looked_up(gradient: Var) -> list[Var]:
+        lookups = (
+            x.invars[0] for x in equations if x.primitive.name in ("gather", "dynamic_slice")
+        )
+        return [x for x in lookups if shape(x) == shape(gradient)]
+
+    for head, family in plan.families.items():
+        if family.gradients and family.gains and (obstacle := plan.obstacle(head)):
+            gradient, members = family.gradients[0].table, family.members
+            read = [x for x in looked_up(gradient) if x in members] or looked_up(gradient)
+            yield [*read, *members], gradient, obstacle
+    for outer in (x for x in equations if x not in graph.loops):
+        for inner in filter(_is_sparse_sum, nested([outer])):
+            if inner is not outer or inner.outvars[0] not in plan.derived:
+                starts = [
+                    *looked_up(inner.outvars[0]),
+                    *outer.invars[: None if inner is not outer else 1],
+                ]
+                yield starts, inner.outvars[0], Obstacle("hides", outer)
+
+
+def _is_sparse_sum(equation: Equation) -> bool:
+    if equation.primitive.name != "scatter-add":
+        return False
+    table: Var
+    updates: Var
+    table, _, updates = equation.invars
+    if jax.export.is_symbolic_dim(table.aval.size):
+        return False
+    few = jax.export.is_symbolic_dim(updates.aval.size) or 64 * updates.aval.size < table.aval.size
+    return few and gains(table, 0)
+
+
+def _table(graph: Graph, starts: Iterable[Var], gradient: Var) -> Var | None:
+    """The argument from which one of `starts` comes, through values as large as `gradient`."""
+
+    def large(variables: Iterable[Var]) -> list[Var]:
+        sized = (x for x in variables if shape(x) and isinstance(x.aval.size, int))
+        floats = (x for x in sized if jnp.issubdtype(dtype(x), jnp.inexact))
+        return [graph.origin(x) for x in floats if 4 * x.aval.size >= gradient.aval.size]
+
+    def earlier(var: Var) -> list[Var]:
+        made = graph.maker.get(var)
+        mixes = made and made.primitive.name in ("dot_general", "conv_general_dilated")
+        return large(made.invars) if made and not mixes else []
+
+    found = [x for x in reachable(large(starts), earlier) if x in graph.top.inputs]
+    carried = {graph.origin(x) for loop in graph.loops.values() for x in loop.carries}
+    return next(iter(found + [x for x in large(starts) if x in carried]), None)
+
+
+def copied_tables(plan: Plan, name: Callable[[Var], str]) -> str:
+    """The first table whose result JAX would put into the memory of another, or an empty text."""
+    graph, top = plan.graph, plan.graph.top
+    bases = {
+        i: x for lag in plan.lags[None] for i, x in zip(lag.positions, lag.arrays, strict=True)
+    }
+    carried = {
+        y
+        for loop in plan.loops
+        for x, y in zip(loop.carries, loop.results, strict=True)
+        if x in plan.on_rows
+    }
+    for i, var in enumerate(top.outputs):
+        if i not in bases and var not in top.inputs and (var in plan.on_rows or var in carried):
+            bases[i] = graph.origin(plan.base(var))
+    # JAX gives each result the first donated argument of its type that is still free.
+    free = [x for x in top.inputs if x in bases.values()]
+    for base in (bases[i] for i in sorted(bases) if bases[i] in top.inputs):
+        first = next((x for x in free if x.aval.str_short() == base.aval.str_short()), base)
+        if first is not base and base in free:
+            return (
+                f"if `{name(base)}` is donated, JAX will copy it, because the step returns it "
+                f"before `{name(first)}` and takes it after. Return the results in the order of "
+                "the arguments."
+            )
+        free = [x for x in free if x is not base]
+    return ""

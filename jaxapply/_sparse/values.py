@@ -1,0 +1,176 @@
+"""Computes the values of a plan on demand. One that is on rows is only ever computed at some."""
+
+import copy
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._core.repeats import distinct
+from .._core.rows import take_or_zero
+from .._jaxpr import Equation, Var, bind, dtype, reachable
+from .._native import fuse
+from . import idle, ledger, rules
+from .access import Access
+from .devices import Picked, whole
+from .lags import Lag
+from .ledger import Book
+from .plan import Plan
+
+
+class Values:
+    """What one trace has computed of a plan.
+
+    Attributes:
+        known: The value of a variable, its rows at a `Picked`, and the `Picked` of some accesses.
+        behind: For an array that catches up when it is read, its lag, book and ledger's entries.
+        readers: What has been read from each family, and must be before its rows are overwritten.
+    """
+
+    def __init__(self, plan: Plan, values: Iterable[tuple[Var, Any]]) -> None:
+        self.plan, self.maker = plan, plan.graph.maker
+        self.known: ChainMap[Any, Any] = ChainMap(plan.graph.constants | dict(values))
+        self.behind: dict[Var, tuple[Lag, Book, Array]] = {}
+        self.readers: dict[Var, tuple[Array, ...]] = defaultdict(tuple)
+
+    def fork(self, values: Iterable[tuple[Var, Any]]) -> Self:
+        """The same for an inner trace, whose values must not outlive that."""
+        inner = copy.copy(self)
+        inner.known = self.known.new_child(dict(values))
+        inner.behind, inner.readers = self.behind.copy(), self.readers.copy()
+        return inner
+
+    def is_unbuilt(self, var: Var) -> bool:
+        return var in self.plan.on_rows and var in self.plan.derived
+
+    def missing(self, var: Var, operands: Callable[[Var], Any], at: Any = None) -> list[Var]:
+        """What is not yet known of `var` and the `operands` behind it, earliest first."""
+
+        def new(variables: Iterable[Var]) -> list[Var]:
+            return [x for x in variables if (x if at is None else (x, at)) not in self.known]
+
+        found = reachable(new([var]), lambda x: new(operands(x)))
+        return sorted(found, key=lambda x: self.plan.position.get(x, -1))
+
+    def value(self, var: Var) -> Any:
+        """The whole of `var`."""
+        for x in self.missing(var, lambda x: () if self.is_unbuilt(x) else self.maker[x].invars):
+            if self.is_unbuilt(x):
+                self.known[x] = self._stored(x)
+            else:
+                self.known[x] = bind(self.maker[x], *map(self.known.get, self.maker[x].invars))[0]
+        return self.known[var]
+
+    def _stored(self, var: Var) -> Array:
+        base = self.plan.base(var)
+        return fuse(lambda x: self.fork([(base, x)]).put([var], [x])[0], self.value(base))
+
+    def rows(self, var: Var, picked: Picked) -> Array:
+        """The `picked` rows of a tall value. They must include all that it has written."""
+        for x in self.missing(var, self._row_operands, picked):
+            self.known[x, picked] = self._rows(x, picked)
+        return self.known[var, picked]
+
+    def _how(self, var: Var) -> Any:
+        return self.maker[var] if var in self.plan.blanks else self.plan.derived.get(var)
+
+    def _row_operands(self, var: Var) -> list[Var]:
+        if isinstance(how := self._how(var), Access):
+            return [] if how.source is None else [how.source]
+        return [] if how is None else [how.invars[i] for i in rules.by_rows(how) or ()]
+
+    def _rows(self, var: Var, picked: Picked) -> Array:
+        how = self._how(var)
+        if isinstance(how, Access):
+            old = how.source and self.known[how.source, picked]
+            return how.write(old, picked.places[how], [*map(self.value, how.operands)], picked)
+        # A half-precision row would lose its missed steps if it were rounded before it is widened.
+        source = how.invars[0] if how and how.primitive.name == "convert_element_type" else var
+        if source in self.behind:
+            return self._caught_up(source, picked).astype(dtype(var))
+        if how is None:
+            return picked.take(self.value(var))
+        tall, operands = rules.by_rows(how) or (), [*how.invars]
+        operands = [
+            self.known[x, picked] if i in tall else self.value(x) for i, x in enumerate(operands)
+        ]
+        return rules.on_rows(how, operands, picked)
+
+    def fall_behind(self, lag: Lag, book: Book, entries: Array | None = None) -> None:
+        entries = ledger.entries(lag.layout, book) if entries is None else entries
+        self.behind |= dict.fromkeys(lag.arrays, (lag, book, entries))
+
+    def _caught_up(self, var: Var, picked: Picked) -> Array:
+        lag, book, entries = self.behind[var]
+        if (key := (lag.arrays[0], picked, "caught up")) not in self.known:
+            arrays = [*map(self.value, lag.arrays)]
+            self.known[key] = ledger.caught_up(lag.layout, arrays, book.stamps, entries, picked)
+        return self.known[key][lag.arrays.index(var)]
+
+    def head(self, variables: Iterable[Var]) -> Var:
+        return next(self.plan.head[x] for x in variables if x in self.plan.head)
+
+    def pick(self, variables: Sequence[Var], *others: Access) -> Picked:
+        """The distinct rows that were written on the way to `variables`, or that `others` name."""
+        accesses, table = (*self.plan.written(variables), *others), self.head(variables).aval
+        if (key := (frozenset(accesses), table)) not in self.known:
+            ids = {x: x.ids([*map(self.value, x.operands)], table) for x in accesses}
+            self.known[key] = _picked(table, ids)
+        return self.known[key]
+
+    def read(self, equation: Equation) -> Array:
+        """The result of a lookup, or of a reduction over all the rows."""
+        var, lookup = equation.invars[0], self.plan.reads[equation]
+        if lookup is None:
+            picked = self.pick(equation.invars)
+            operands = [self.rows(x, picked) for x in equation.invars]
+            result = rules.reduced(equation, operands, picked, idle.number(self.plan.formulas[var]))
+            self.readers[self.head(equation.invars)] += (result,)
+            return result
+        operands, head = [*map(self.value, lookup.operands)], self.head([var])
+        ids = lookup.ids(operands, head.aval)
+        picked = (
+            self.pick([var], lookup) if self.plan.writes[var] else Picked(head.aval, ids.ravel())
+        )
+        rows = self._visited(var, picked)
+        self.readers[head] += (rows,)
+        if picked.places:
+            rows = take_or_zero(rows, picked.places[lookup].ravel())
+        return lookup.read(rows, ids, operands)
+
+    def _visited(self, var: Var, picked: Picked) -> Array:
+        """The `picked` rows, and zeros for padding, from one visit to each."""
+        if var not in self.plan.derived and var not in self.behind:
+            return picked.collect(picked.take(self.value(var)))
+        behind = reachable([var], self._row_operands)
+        source: Var = next((x for x in behind if self._how(x) is None), None)
+
+        def visit(table: Any) -> Array:
+            rows = self.fork([(source, table)]).rows(var, picked)
+            return picked.collect(picked.zeroed(rows, table))
+
+        return fuse(visit, source and self.value(source))
+
+    def put(self, variables: Sequence[Var], arrays: list[Array], *more: Array) -> list[Array]:
+        """`arrays`, with the written rows of `variables`, and then with `more` in each such row."""
+        if not more and not self.plan.written(variables):
+            return arrays
+        picked = self.pick(variables)
+        rows = [self.rows(x, picked) for x in variables]
+        rows += [jnp.broadcast_to(x, picked.ids.shape) for x in more]
+        return picked.put(arrays, rows, [*self.readers[self.head(variables)]])
+
+
+def _picked(table: Any, ids: dict[Access, Array]) -> Picked:
+    if len(ids) == 1 and all(x.unique for x in ids):
+        return Picked(table, next(iter(ids.values())).ravel(), dict.fromkeys(ids))
+    if not ids:
+        return Picked(table, jnp.full(1, -1, jnp.int32))
+    flat = whole(jnp.concatenate([x.ravel() for x in ids.values()]), table)
+    rows, places = (whole(x, table) for x in distinct(flat, len(flat)))
+    pieces = jnp.split(places, np.cumsum([x.size for x in ids.values()])[:-1])
+    pairs = zip(ids.items(), pieces, strict=True)
+    return Picked(table, rows, {key: piece.reshape(x.shape) for (key, x), piece in pairs})
