@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,30 +16,6 @@ from .rounding import round_square
 
 Flags = tuple[tuple[str, bool], ...]
 Limits = Mapping[str, checks.Limit]
-
-
-class Idle(NamedTuple):
-    """What a rule does with a zero gradient, for `catch_up`.
-
-    Each mapping gives the factor that multiplies a slot. Then the variable moves by
-    `-rate * pushes / (sqrt(divides) + epsilon)`, or by `-rate * pushes` if nothing divides.
-
-    Attributes:
-        pushes: The slot that keeps the variable moving, if there is one. It must start at 0.
-        divides: The slot whose root divides the step, if there is one.
-        fades: The other slots that decay.
-    """
-
-    pushes: Mapping[str, Any] = {}
-    divides: Mapping[str, Any] = {}
-    fades: Mapping[str, Any] = {}
-    rate: Any = 0.0
-    epsilon: Any = 0.0
-
-
-def rests(**settings: Any) -> Idle:
-    """The idle step of a rule that a zero gradient leaves alone."""
-    return Idle()
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +32,6 @@ class Rule:
         limits: Given the flags, the ranges that the op enforces.
         entangled: The slots share work or read one another, so XLA would copy them.
         rowwise: The slots have one entry for each row, and are at least float32.
-        idle: From the settings of `apply`, what it does with a zero gradient.
     """
 
     apply: Callable[..., tuple[Array, ...]]
@@ -68,7 +43,6 @@ class Rule:
     limits: Callable[..., Limits] = lambda **flags: {}
     entangled: bool = False
     rowwise: bool = False
-    idle: Callable[..., Idle] | None = None
 
     def checked_flags(self, op: str, given: Mapping[str, Any]) -> Flags:
         """The settings among `given` that choose a formula."""

@@ -15,25 +15,16 @@ from .._native import fuse_with_extras
 from . import checks
 from .numerics import scalar_dtype, wide
 from .rounding import is_half
-from .rule import Flags, Idle, Rule
+from .rule import Flags, Rule
 from .types import DType, Tree
 
 Derive = Callable[..., dict[str, Array]]
 
 
 class Transform(optax.GradientTransformationExtraArgs):
-    """One of our transforms, which can tell `catch_up` what it is made of.
+    """One of our transforms, whose `learning_rate` is its checked number or schedule."""
 
-    Attributes:
-        op: The factory's name.
-        hypers: The numbers and schedules, with the learning rate as `lr`.
-        idle: From a step's number (from 1) and the values of `hypers`, what that step does with
-            a zero gradient. None if that has no closed form.
-    """
-
-    op: str
-    hypers: Mapping[str, Any]
-    idle: Callable[..., Idle] | None = None
+    learning_rate: Any
 
 
 def per_row(param: Any, value: Any, dtype: Any, *trailing: int) -> Array:
@@ -152,12 +143,8 @@ def transform(
         slots = {slot: structure.unflatten([leaf[slot] for leaf in new]) for slot in rule.slots}
         return structure.unflatten([leaf.get("update") for leaf in new]), state_type(count, **slots)
 
-    def idle(step: Array, **hypers: Any) -> Idle:
-        assert rule.idle
-        return rule.idle(**(derive(step, **hypers) if derive else hypers), **dict(flags))
-
     result = Transform(init, update)
-    result.op, result.hypers, result.idle = op, given, idle if rule.idle else None
+    result.learning_rate = given["lr"]
     return result
 
 

@@ -10,7 +10,7 @@ from jax import Array
 from .._core.checks import NON_NEGATIVE, POSITIVE, concrete
 from .._core.dense import dense
 from .._core.numerics import along_rows, sqrt
-from .._core.rule import Rule, rests
+from .._core.rule import Rule
 from .._core.sparse import sparse
 from .._core.transform import hyper, number, transform
 from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
@@ -30,10 +30,8 @@ def _rowwise_adagrad(grad: Array, accum: Array, *, lr: Array, epsilon: Array) ->
     return -along_rows(lr / (sqrt(accum) + epsilon), grad) * grad, accum
 
 
-ADAGRAD = Rule(
-    _adagrad, ("accum",), squares=("accum",), flags=("update_slots",), kinds="fc", idle=rests
-)
-ROWWISE_ADAGRAD = Rule(_rowwise_adagrad, ("accum",), rowwise=True, idle=rests)
+ADAGRAD = Rule(_adagrad, ("accum",), squares=("accum",), flags=("update_slots",), kinds="fc")
+ROWWISE_ADAGRAD = Rule(_rowwise_adagrad, ("accum",), rowwise=True)
 
 
 def apply_adagrad(

@@ -1,6 +1,6 @@
 """Adam and AdaMax (Kingma and Ba, 2015), and AMSGrad (Reddi, Kale and Kumar, 2018)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -9,13 +9,9 @@ from jax import Array
 from .._core.checks import flag
 from .._core.dense import dense
 from .._core.numerics import mix, running_max, sqrt
-from .._core.rule import Idle, Rule
+from .._core.rule import Rule
 from .._core.transform import hyper, transform
 from .._core.types import DType, Scalar, ScalarOrSchedule, Tree
-
-
-def _corrected(lr: Array, beta1_power: Array, beta2_power: Array) -> Array:
-    return lr * sqrt(1 - beta2_power) / (1 - beta1_power)
 
 
 def _adam(
@@ -35,18 +31,8 @@ def _adam(
     v = mix(v, grad**2, beta2)
     vhat = tuple(running_max(largest, v) for largest in vhat)  # AMSGrad alone has this slot.
     direction = grad * (1 - beta1) + beta1 * m if use_nesterov else m
-    rate = _corrected(lr, beta1_power, beta2_power)
+    rate = lr * sqrt(1 - beta2_power) / (1 - beta1_power)
     return -rate * direction / (sqrt(vhat[0] if vhat else v) + epsilon), m, v, *vhat
-
-
-def _adam_idle(*, beta1: Any, beta2: Any, epsilon: Any, use_nesterov: bool, **rest: Array) -> Idle:
-    rate = _corrected(**rest) * (beta1 if use_nesterov else 1)
-    return Idle(pushes={"m": beta1}, divides={"v": beta2}, rate=rate, epsilon=epsilon)
-
-
-def _amsgrad_idle(**settings: Any) -> Idle:
-    idle = _adam_idle(**settings)
-    return idle._replace(divides={"vhat": 1.0}, fades=idle.divides)
 
 
 def _ada_max(
@@ -65,10 +51,8 @@ def _ada_max(
     return -lr / (1 - beta1_power) * (m / (v + epsilon)), m, v
 
 
-ADAM = Rule(_adam, ("m", "v"), squares=("v",), flags=("use_nesterov",), kinds="fc", idle=_adam_idle)
-AMSGRAD = Rule(
-    _adam, ("m", "v", "vhat"), squares=("v", "vhat"), flags=ADAM.flags, idle=_amsgrad_idle
-)
+ADAM = Rule(_adam, ("m", "v"), squares=("v",), flags=("use_nesterov",), kinds="fc")
+AMSGRAD = Rule(_adam, ("m", "v", "vhat"), squares=("v", "vhat"), flags=ADAM.flags)
 ADA_MAX = Rule(_ada_max, ("m", "v"))
 
 

@@ -6,7 +6,7 @@ import optax
 from jax import Array
 
 from .._core.dense import dense
-from .._core.rule import Rule, rests
+from .._core.rule import Rule
 from .._core.transform import transform
 from .._core.types import Scalar, ScalarOrSchedule, Tree
 
@@ -15,7 +15,7 @@ def _gradient_descent(grad: Array, *, alpha: Array) -> tuple[Array, ...]:
     return (-alpha * grad,)
 
 
-GRADIENT_DESCENT = Rule(_gradient_descent, kinds="fc", idle=rests)
+GRADIENT_DESCENT = Rule(_gradient_descent, kinds="fc")
 
 
 def apply_gradient_descent(

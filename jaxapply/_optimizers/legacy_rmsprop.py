@@ -6,7 +6,7 @@ import optax
 from jax import Array
 
 from .._core.numerics import ema, sqrt
-from .._core.rule import Idle, Rule
+from .._core.rule import Rule
 from .._core.transform import transform
 from .._core.types import Tree
 
@@ -19,14 +19,8 @@ def _rmsprop(
     return -lr * grad / (sqrt(ms - mg[0] ** 2 if mg else ms) + eps), ms, *mg
 
 
-def _rule(*slots: str) -> Rule:
-    def idle(*, decay: Any, **_: Any) -> Idle:
-        return Idle(fades=dict.fromkeys(slots, decay))
-
-    return Rule(_rmsprop, slots, squares=("ms",), idle=idle)
-
-
-_RMSPROP, _CENTERED_RMSPROP = _rule("ms"), _rule("ms", "mg")
+_RMSPROP = Rule(_rmsprop, ("ms",), squares=("ms",))
+_CENTERED_RMSPROP = Rule(_rmsprop, ("ms", "mg"), squares=("ms",))
 
 
 class LegacyRMSpropState(NamedTuple):

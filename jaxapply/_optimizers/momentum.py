@@ -1,13 +1,13 @@
 """Momentum (Polyak, 1964; Sutskever et al., 2013), in TensorFlow's two conventions."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import optax
 from jax import Array
 
 from .._core.checks import flag
 from .._core.dense import dense
-from .._core.rule import Idle, Rule
+from .._core.rule import Rule
 from .._core.sparse import sparse
 from .._core.transform import transform
 from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
@@ -27,18 +27,8 @@ def _keras_momentum(
     return accum * momentum - grad * lr if use_nesterov else accum, accum
 
 
-def _momentum_idle(*, lr: Any, momentum: Any, use_nesterov: bool) -> Idle:
-    return Idle(pushes={"accum": momentum}, rate=lr * momentum if use_nesterov else lr)
-
-
-def _keras_momentum_idle(*, lr: Any, **settings: Any) -> Idle:
-    return _momentum_idle(lr=-1.0, **settings)  # The slot already holds the rate and the sign.
-
-
-MOMENTUM = Rule(_momentum, ("accum",), flags=("use_nesterov",), kinds="fc", idle=_momentum_idle)
-KERAS_MOMENTUM = Rule(
-    _keras_momentum, ("accum",), flags=("use_nesterov",), kinds="fc", idle=_keras_momentum_idle
-)
+MOMENTUM = Rule(_momentum, ("accum",), flags=("use_nesterov",), kinds="fc")
+KERAS_MOMENTUM = Rule(_keras_momentum, ("accum",), flags=("use_nesterov",), kinds="fc")
 
 
 def apply_momentum(

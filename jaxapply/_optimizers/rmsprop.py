@@ -1,6 +1,6 @@
 """RMSProp (Tieleman and Hinton, 2012) and its centered form (Graves, 2013)."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import optax
 from jax import Array
@@ -8,7 +8,7 @@ from jax import Array
 from .._core.checks import data_type, flag, must
 from .._core.dense import dense
 from .._core.numerics import mix, sqrt
-from .._core.rule import Idle, Rule
+from .._core.rule import Rule
 from .._core.sparse import sparse
 from .._core.transform import hyper, number, transform
 from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Value
@@ -39,22 +39,8 @@ def _centered_rms_prop(
     return update, mg, ms, mom
 
 
-def _rms_prop_idle(*, rho: Any, momentum: Any, **_: Any) -> Idle:
-    return Idle(pushes={"mom": momentum}, fades={"ms": rho}, rate=1.0)
-
-
-def _centered_rms_prop_idle(*, rho: Any, **hypers: Any) -> Idle:
-    return _rms_prop_idle(rho=rho, **hypers)._replace(fades={"ms": rho, "mg": rho})
-
-
-RMS_PROP = Rule(_rms_prop, ("ms", "mom"), squares=("ms",), kinds="fc", idle=_rms_prop_idle)
-CENTERED_RMS_PROP = Rule(
-    _centered_rms_prop,
-    ("mg", "ms", "mom"),
-    squares=("ms",),
-    kinds="fc",
-    idle=_centered_rms_prop_idle,
-)
+RMS_PROP = Rule(_rms_prop, ("ms", "mom"), squares=("ms",), kinds="fc")
+CENTERED_RMS_PROP = Rule(_centered_rms_prop, ("mg", "ms", "mom"), squares=("ms",), kinds="fc")
 
 
 def apply_rms_prop(

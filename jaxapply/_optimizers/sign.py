@@ -1,7 +1,7 @@
 """AddSign and PowerSign (Bello, Zoph, Vasudevan and Le, 2017)."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -10,7 +10,7 @@ from jax import Array
 from .._core.checks import POSITIVE
 from .._core.dense import dense
 from .._core.numerics import ema
-from .._core.rule import Idle, Rule
+from .._core.rule import Rule
 from .._core.transform import hyper, transform
 from .._core.types import DType, Scalar, ScalarOrSchedule, Tree
 
@@ -36,12 +36,8 @@ def _power_sign(
     return -lr * jnp.where(agreement > 0, jnp.exp(log), factor) * grad, m
 
 
-def _idle(*, beta: Any, **_: Any) -> Idle:
-    return Idle(fades={"m": beta})
-
-
-ADD_SIGN = Rule(_add_sign, ("m",), idle=_idle)
-POWER_SIGN = Rule(_power_sign, ("m",), idle=_idle)
+ADD_SIGN = Rule(_add_sign, ("m",))
+POWER_SIGN = Rule(_power_sign, ("m",))
 
 
 def apply_add_sign(

@@ -71,7 +71,7 @@ def _decaying(tx: Any, weight_decay: Any) -> optax.GradientTransformationExtraAr
 
     def update(updates: Tree, state: Any, params: Tree, **extra_args: Any) -> tuple[Tree, Any]:
         rate, decay = (
-            x(state.count) if callable(x) else x for x in (tx.hypers["lr"], weight_decay)
+            x(state.count) if callable(x) else x for x in (tx.learning_rate, weight_decay)
         )
 
         def decayed(step: Any, param: Any) -> Any:
