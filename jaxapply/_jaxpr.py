@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+import jax
 from jax.extend import core
 
 Var: TypeAlias = Any
@@ -31,6 +32,20 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     # JAX 0.10 has a class for each kind, and later versions have one for both.
     inner = jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
     return inner, getattr(jaxpr, "consts", ())
+
+
+def evaluate(jaxpr: Any, *operands: Any, constants: Sequence[Any] | None = None) -> list[Any]:
+    """The results of a jaxpr, with its own constants or with others."""
+    inner, own = opened(jaxpr)
+    return jax.core.eval_jaxpr(inner, own if constants is None else constants, *operands)
+
+
+def is_plain(jaxpr: Any) -> bool:
+    """Whether it only makes arrays from arrays: with no effect, and nothing that HiJAX expands."""
+    inner = opened(jaxpr)[0]
+    ends = *inner.constvars, *inner.invars, *inner.outvars
+    arrays = all(isinstance(x.aval, jax.core.ShapedArray) for x in ends)
+    return arrays and not inner.effects and not inner.is_high
 
 
 def body(equation: Equation) -> Any:
@@ -94,6 +109,7 @@ class Flat:
         self, jaxpr: Any, expand: Callable[[Equation], Any] = body, given: Sequence[Var] = ()
     ) -> None:
         self.callers: dict[Var, tuple[Equation, ...]] = {}
+        self._info = opened(jaxpr)[0].debug_info.with_unknown_names()
         self.constants: dict[Var, Any] = {}
         self.equations: list[Equation] = []
         self.inputs = [*given, *(core.Var(x.aval) for x in opened(jaxpr)[0].invars[len(given) :])]
@@ -104,6 +120,12 @@ class Flat:
 
     def operands(self, var: Var) -> Sequence[Any]:
         return self.maker[var].invars if var in self.maker else ()
+
+    def function(self, equations: list[Equation]) -> Callable[..., Any]:
+        """From the inputs to the outputs, by way of these `equations`."""
+        inputs = [*self.constants, *self.inputs]
+        jaxpr = core.Jaxpr([], inputs, self.outputs, equations, debug_info=self._info)
+        return lambda *operands: evaluate(jaxpr, *self.constants.values(), *operands)
 
     def _inline(
         self, closed: Any, inputs: Sequence[Var], expand: Callable[[Equation], Any], *calls: Any

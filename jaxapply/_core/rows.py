@@ -58,7 +58,7 @@ def put_distinct(
     `readers` were taken from the tables. Naming them saves XLA from copying the tables for them.
     """
 
-    def plain(table: Array, ids: Array, rows: Array, *readers: Array) -> Array:
+    def plain(table: Array, ids: Array, rows: Array, readers: Sequence[Array]) -> Array:
         outside = ~jnp.arange(ids.size, dtype=ids.dtype)  # So that all the ids differ.
         for reader in readers:
             outside -= _after(reader, ids, table)
@@ -68,7 +68,7 @@ def put_distinct(
         return new.reshape(table.shape)
 
     return [
-        _native.put(plain, table, ids, new.astype(table.dtype), *readers)
+        _native.put(plain, table, ids, new.astype(table.dtype), readers=readers)
         for table, new in zip(tables, rows, strict=True)
     ]
 

@@ -4,9 +4,10 @@ Each function here is given the plain JAX code that defines its result, and that
 else. This package knows jaxprs, and nothing of optimizers.
 
     primitive     carries a jaxpr to the lowering, which chooses between it and a rewrite
-    graph         flattens the jaxpr
+    moves         the ways to read and write rows, which a jaxpr has as equations of their own
+    graph         which values of the jaxpr a loop can compute, by the list in `operations`
     fusion        groups its results into loops
-    calls         turns a group into a program, and a custom call
+    calls         turns a group into a `program`, and a custom call
     elementwise   a program, as vector instructions
     loops         the dense and row loops around those
     hashing       the loop that finds distinct ids
@@ -14,7 +15,6 @@ else. This package knows jaxprs, and nothing of optimizers.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -24,7 +24,9 @@ from jax import Array
 from . import hashing
 from .calls import gathering
 from .fusion import with_loops
-from .primitive import eager, either, may_apply
+from .graph import Graph
+from .moves import Mask, Put, SomeMove, Take
+from .primitive import Rewrite, eager, may_apply, rewritable
 
 __all__ = ["distinct", "eager", "fuse", "fuse_with_extras", "in_order", "mask", "put", "take"]
 
@@ -45,25 +47,29 @@ def fuse_with_extras(
     old, with_arrays = _split(state)
     if not may_apply(list(old.values())):
         return step(state)
-    replaces: dict[int, int] = {}
-    rebuilders = []
+    old_leaves, new_leaves = list(old), list[int]()
+    rebuilders: list[Callable[..., Any]] = []
 
-    def flat(*arrays: Array) -> list[Array]:
+    def flat(arrays: list[Array]) -> list[Array]:
         new, rebuild = _split(step(with_arrays(arrays)))
-        argument = {leaf: i for i, leaf in enumerate(old)}
-        replaces.update({i: argument[leaf] for i, leaf in enumerate(new) if leaf in argument})
-        rebuilders.append(rebuild)
+        new_leaves[:], rebuilders[:] = list(new), [rebuild]
         return list(new.values())
 
-    results = either("fuse", flat, *old.values(), rewrite=partial(with_loops, replaces=replaces))
-    return rebuilders[0](results)
+    def rewrite(jaxpr: Any) -> Any:
+        graph = Graph(jaxpr)
+        before = dict(zip(old_leaves, graph.inputs, strict=False))
+        after = zip(new_leaves, graph.outputs, strict=True)
+        return with_loops(graph, {x: before[leaf] for leaf, x in after if leaf in before})
+
+    results = rewritable("fuse", flat, list(old.values()), rewrite)
+    return rebuilders.pop()(results)
 
 
 def _split(tree: Any) -> tuple[dict[int, Array], Callable[[Sequence[Array]], Any]]:
     """The JAX arrays among the leaves, by position, and a function that puts others there."""
     structure: Any
     leaves, structure = jax.tree.flatten(tree)
-    others = {i: x for i, x in enumerate(leaves) if not isinstance(x, Array)}
+    others = {i: x for i, x in enumerate(leaves) if not isinstance(x, Array | jax.core.Tracer)}
 
     def rebuild(arrays: Sequence[Array]) -> Any:
         given = iter(arrays)
@@ -74,31 +80,39 @@ def _split(tree: Any) -> tuple[dict[int, Array], Callable[[Sequence[Array]], Any
     return {i: x for i, x in enumerate(leaves) if i not in others}, rebuild
 
 
-def take(plain: Callable[..., Array], table: Array, ids: Array) -> Array:
-    """`plain(table, ids)`: the rows at a vector of ids, and zeros for those outside the table.
-
-    Here and in `put`, a row is any number of last axes, and an id counts through all the others.
-    """
-    return either("take", lambda *args: [plain(*args)], table, ids, rewrite=gathering)[0]
+def take(plain: Callable[[Array, Array], Array], table: Array, ids: Array) -> Array:
+    """`plain(table, ids)`, which must be a `Take`."""
+    return _moved(lambda x: plain(x.table, x.ids), Take(table, ids), gathering)
 
 
 def put(
-    plain: Callable[..., Array], table: Array, ids: Array, rows: Array, *readers: Array
+    plain: Callable[[Array, Array, Array, tuple[Array, ...]], Array],
+    table: Array,
+    ids: Array,
+    rows: Array,
+    *,
+    readers: Sequence[Array] = (),
 ) -> Array:
-    """`plain(table, ids, rows, *readers)`: the table with `rows` at the distinct ids inside it.
+    """`plain(table, ids, rows, readers)`, which must be a `Put`.
 
-    Under `fuse`, this and what feeds it visit each row once. `readers` were taken from the table
-    outside the `fuse`, and are named so that XLA need not copy the table for them.
+    Under `fuse`, this and what feeds it visit each row once.
     """
-    return either("put", lambda *args: [plain(*args)], table, ids, rows, *readers)[0]
+    return _moved(lambda x: plain(*x), Put(table, ids, rows, tuple(readers)))
 
 
-def mask(plain: Callable[..., Array], table: Array, ids: Array, rows: Array) -> Array:
-    """`plain(ids, rows)`: the rows, with zeros where the id lies outside the table.
+def mask(plain: Callable[[Array, Array], Array], table: Array, ids: Array, rows: Array) -> Array:
+    """`plain(ids, rows)`, which must be a `Mask`.
 
-    Under `fuse`, this and what feeds it visit each row once, and skip those outside.
+    Under `fuse`, this and what feeds it visit each row once, and skip those outside the table.
     """
-    return either("mask", lambda _, *args: [plain(*args)], table, ids, rows)[0]
+    return _moved(lambda x: plain(x.ids, x.rows), Mask(table, ids, rows))
+
+
+def _moved(
+    plain: Callable[[SomeMove], Array], move: SomeMove, alone: Rewrite | None = None
+) -> Array:
+    """A move, which has the rewrite `alone` unless it joins a loop of a `fuse`."""
+    return rewritable("move", lambda x: [plain(x)], move, alone)[0]
 
 
 def in_order(
@@ -108,18 +122,15 @@ def in_order(
 
     `once` has the same arguments, does its work with `take` and `put`, and closes over no array.
     """
-    structure: Any
-    leaves, structure = jax.tree.flatten((tables, *operands))
+    arguments = tables, *operands
+    if not may_apply(jax.tree.leaves(arguments)):
+        return plain(*arguments)
+    traced = jax.make_jaxpr(once)(*arguments)  # Now, since `jax_enable_x64` may change later.
 
-    def flat(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *arrays: list(function(*structure.unflatten(arrays)))
+    def rewrite(_: Any) -> Any:
+        return with_loops(Graph(traced), {}, in_order=True)
 
-    if not may_apply(leaves):
-        return plain(tables, *operands)
-    traced = jax.make_jaxpr(flat(once))(*leaves)  # Now, since `jax_enable_x64` may change later.
-    return either(
-        "in order", flat(plain), *leaves, rewrite=lambda _: with_loops(traced, {}, in_order=True)
-    )
+    return rewritable("in order", lambda x: list(plain(*x)), arguments, rewrite)
 
 
 def distinct(plain: Callable[[Array], Any], ids: Array) -> Any:
@@ -127,7 +138,7 @@ def distinct(plain: Callable[[Array], Any], ids: Array) -> Any:
 
     `ids` is a vector of int32, and a negative one has the place -1.
     """
-    return either("distinct", plain, ids, rewrite=_distinct)
+    return rewritable("distinct", plain, ids, _distinct)
 
 
 def _distinct(jaxpr: Any) -> Callable[..., Any]:

@@ -1,24 +1,26 @@
 """Turns a part of a graph into a call of a loop."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
 import jax
 import numpy as np
 
+from .._jaxpr import Equation, Var, opened, shape
 from . import loops
-from .elementwise import Node, Program
-from .graph import Equation, Graph, Var, dtype, has_rows, shape, width
+from .graph import Graph
+from .moves import Mask, Put, Take
+from .operations import dtype, has_rows, width
+from .program import Node, Program
 
 
 def gathering(jaxpr: Any) -> Callable[..., Any] | None:
-    """The rewrite of `(table, ids) -> rows`."""
-    table, ids = jaxpr.jaxpr.invars
+    """The rewrite of a lone `Take`."""
+    (table, ids), (rows,) = opened(jaxpr)[0].invars, opened(jaxpr)[0].outvars
     if not has_rows(table, ids):
         return None
-    copy = Program((Node("table", dtype(table), width(jaxpr.jaxpr.outvars[0])),), (0,))
-    name = loops.rows(copy, "gather")
+    name = loops.rows(Program((Node("table", dtype(table), width(rows)),), (0,)), "gather")
     return lambda table, ids: jax.ffi.ffi_call(name, jaxpr.out_avals)(ids, table)
 
 
@@ -32,7 +34,8 @@ class LoopCall:
         self, graph: Graph, replaced: Mapping[Var, Var | None], cone: Mapping[Var, bool]
     ) -> None:
         self.graph, self.results, self.replaced = graph, list(replaced), replaced
-        self.ids = graph.ids(self.results[0], "put", "mask")
+        self.visit = graph.visits.get(self.results[0])
+        self.ids = self.visit.ids if self.visit else None
         self.by_rows = bool(self.ids) or len({shape(x) for x in cone} - {()}) > 1
         self.by_rows |= any(map(graph.repeats_a_row, cone))
         # In the jaxpr's order, so that all the leaves of a model come to the same program.
@@ -43,10 +46,10 @@ class LoopCall:
         self.aliases: dict[int, int] = {}
         readers: list[Var] = []
         for i, (result, old) in enumerate(replaced.items()):
-            if self.ids:
-                table, _, _, *earlier = graph.operands(result)
-                node = self._node("table", graph.content(result))._replace(dtype=dtype(table))
-                position, readers = self._input(node, table), readers + earlier
+            if visit := graph.visits.get(result):
+                node = self._node("table", visit.rows)._replace(dtype=dtype(visit.table))
+                position = self._input(node, visit.table)
+                readers += visit.readers if isinstance(visit, Put) else ()
             elif old is not None:
                 position = self._input(self._node("array", old), old)
             if old is not None:
@@ -59,8 +62,8 @@ class LoopCall:
 
     def _source(self, var: Var) -> tuple[Node, Var]:
         """How the loop reads a value that it does not compute, and from where."""
-        if self.ids and self.graph.ids(var, "take") is self.ids:
-            return self._node("table", var), self.graph.operands(var)[0]
+        if (take := self.graph.move(var, Take)) and take.ids is self.ids:
+            return self._node("table", var), take.table
         if shape(var) and shape(var)[0] != shape(self.graph.content(self.results[0]))[0]:
             return self._node("row", var), var
         if self.graph.repeats_a_row(var):
@@ -72,8 +75,8 @@ class LoopCall:
             else:
                 node = node._replace(ends=(axis == 0, axis == len(shape(var)) - 1))
             return node, self.graph.constant(np.array(period, np.int64).view(np.int32))
-        if (word := self.graph.words.get(var, 32)) < 32:  # A constant shift is one instruction.
-            return self._node("scalar", var)._replace(value=word), var
+        if (count := self.graph.unsigned.get(var, 32)) < 32:  # A constant shift is quicker.
+            return self._node("scalar", var)._replace(value=count), var
         return self._node("array" if shape(var) else "scalar", var), var
 
     def _input(self, node: Node, var: Var) -> int:
@@ -95,17 +98,17 @@ class LoopCall:
             )
         return Program(tuple(nodes), tuple(number[graph.content(x)] for x in self.results))
 
-    def equation(self, gathered: Sequence[Var], in_order: bool) -> Equation:
+    def equation(self, gathered: Mapping[Var, Take], in_order: bool) -> Equation:
         """The custom call, which comes after XLA has `gathered` other rows from its tables."""
         program = self._program()
-        if self.graph.ids(self.results[0], "mask"):
+        if isinstance(self.visit, Mask):
             name = loops.rows(program, "gather")
         elif self.ids:
             name = loops.rows(program, "in order" if in_order else "update")
         else:
             name = loops.rows(program, "all") if self.by_rows else loops.dense(program)
         # Unless it can see from the operands that those reads come first, XLA copies the tables.
-        earlier = [x for x in gathered if self.graph.operands(x)[0] in self.replaced.values()]
+        earlier = [x for x, take in gathered.items() if take.table in self.replaced.values()]
         operands: list[Any] = [*self.reads, *earlier]
         aliases = tuple((i + bool(self.ids), j) for i, j in self.aliases.items())
         avals = (tuple(x.aval for x in part) for part in (operands, self.results))

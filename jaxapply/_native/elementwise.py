@@ -2,60 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from .ir import Value
+from .program import INPUTS, Program
 from .runtime import has_half_conversions
-
-INPUTS = "scalar", "array", "table", "row", "iota"
-"""How a loop reads an operand: once, in order, at the ids, anew for each row, or by counting."""
-
-
-class Node(NamedTuple):
-    """One value of a program.
-
-    Attributes:
-        name: One of `INPUTS`, or the primitive that computes it.
-        dtype: The name of its dtype.
-        width: The elements in each of its rows. An operand with only one is repeated along a row.
-        operands: Their positions in the program.
-        column: Which one to take, if the name is "column".
-        period: For an "iota" along a row, how long each value lasts and how many there are.
-        ends: For an "iota" in a dense loop, whether its axis is the first, and whether the last.
-        value: That of a "scalar" which is part of the program, as the count of a shift is.
-    """
-
-    name: str
-    dtype: str
-    width: int = 1
-    operands: tuple[int, ...] = ()
-    column: int = 0
-    period: tuple[int, ...] = ()
-    ends: tuple[bool, ...] = ()
-    value: int | None = None
-
-    @property
-    def itemsize(self) -> int:
-        return jnp.dtype(self.dtype).itemsize
-
-    @property
-    def stride(self) -> int:
-        return self.width * self.itemsize
-
-
-class Program(NamedTuple):
-    """What a loop computes. The inputs come first, and every node after its operands."""
-
-    nodes: tuple[Node, ...]
-    outputs: tuple[int, ...]
-
-    @property
-    def inputs(self) -> list[Node]:
-        return [x for x in self.nodes if x.name in INPUTS]
-
 
 # The type of each dtype in memory. In registers, the half types are `float` and a bool is `i1`.
 STORED = {
@@ -72,7 +25,7 @@ def _instruction(name: str) -> Callable[[Value, Value], Value]:
 
 
 def _sign(x: Value) -> Value:
-    size = x.apply("fcmp one", 0.0).where(x.like(1.0), 0.0)
+    size = x.apply("fcmp one", 0.0).where(x.constant(1.0), 0.0)
     return x.apply("fcmp uno", x).where(x, size.intrinsic("copysign", x))
 
 
@@ -83,13 +36,13 @@ def _exp(x: Value, minus_one: bool = False) -> Value:
     size = (
         x.intrinsic("fabs")
         .apply("fcmp olt", limit)
-        .where(x, x.like(limit).intrinsic("copysign", x))
+        .where(x, x.constant(limit).intrinsic("copysign", x))
     )
     k = size.apply("fmul", 1 / math.log(2)).intrinsic("rint")
     r = x.apply("fcmp uno", x).where(x, size)
     for part in 0.693359375, -2.1219444005469058e-4:  # They sum to log(2); the first is short.
         r = k.intrinsic("fmuladd", -part, r)
-    series = x.like(0.0)
+    series = x.constant(0.0)
     for n in range(7 if info.bits == 32 else 13, 0, -1):
         series = series.intrinsic("fmuladd", r, 1 / math.factorial(n))
     result, whole = series.intrinsic("fmuladd", r, 1.0), k.cast("fptosi", integer)
@@ -123,7 +76,7 @@ _FLOAT: dict[str, Callable[..., Value]] = {
     "sign": _sign,
     "square": lambda x: x.apply("fmul", x),
     "sqrt": lambda x: x.intrinsic("sqrt"),
-    "rsqrt": lambda x: x.like(1.0).apply("fdiv", x.intrinsic("sqrt")),
+    "rsqrt": lambda x: x.constant(1.0).apply("fdiv", x.intrinsic("sqrt")),
     "pow": lambda x, y: x.intrinsic("pow", y),
     "exp": _exp,
     "expm1": lambda x: _exp(x, minus_one=True),
@@ -139,7 +92,7 @@ _BITS: dict[str, Callable[..., Value]] = {
 _INTEGER = {
     **_BITS,
     **{name: _instruction(name) for name in ("add", "sub", "mul")},
-    "neg": lambda x: x.like(0) - x,
+    "neg": lambda x: x.constant(0) - x,
     "shift_right_arithmetic": lambda x, y: x.apply("ashr", y.intrinsic("umin", 31)),
     "shift_left": lambda x, y: (y < 32).where(x << y, 0),
     "shift_right_logical": lambda x, y: (y < 32).where(x >> y, 0),

@@ -8,19 +8,21 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from .._jaxpr import Var, reachable, shape
 from .calls import LoopCall
-from .graph import Graph, Var, dtype, reachable, shape
+from .graph import Graph
+from .moves import Put, Take
+from .operations import dtype
 
 
 def with_loops(
-    jaxpr: Any, replaces: Mapping[int, int], in_order: bool = False
+    graph: Graph, replaces: Mapping[Var, Var], *, in_order: bool = False
 ) -> Callable[..., Any] | None:
-    """The rewrite of a jaxpr whose results, by position, replace some of its arguments.
+    """The rewrite of a graph, where an output may take the memory of the input it `replaces`.
 
     With `in_order`, a row that comes again must see what was last put there. That takes one loop
     which does all the work, and without one the result is None.
     """
-    graph = Graph(jaxpr)
     replaced = _replaced(graph, replaces)
     rounds, ready = _schedule(graph, replaced)
 
@@ -30,17 +32,15 @@ def with_loops(
 
     def shared(result: Var) -> list[Any]:
         """Results that have one of these in common are written by one loop."""
-        if ids := graph.ids(result, "put"):
-            return [(ids, rounds[result])]
-        if graph.ids(result, "mask"):
-            return []
+        if visit := graph.visits.get(result):
+            return [(visit.ids, rounds[result])] if isinstance(visit, Put) else []
         return [(x, rounds[result]) for x in cone([result]) if shape(x) == shape(result)]
 
     # For a lone dense result XLA makes one pass too, and can fuse it with the code around it.
     calls = [
         LoopCall(graph, {x: replaced[x] for x in group}, cone(group))
         for group in _connected(list(replaced), shared)
-        if len(group) > 1 or graph.ids(group[0], "put", "mask")
+        if len(group) > 1 or group[0] in graph.visits
     ]
     writer = {x: call for call in calls for x in call.results}
 
@@ -48,7 +48,7 @@ def with_loops(
         return writer[var].reads if var in writer else graph.operands(var)
 
     needed = set(reachable(graph.outputs, operands)) - set(writer)
-    gathered = [x for x in graph.maker if x in needed and graph.ids(x, "take")]
+    gathered = {x: y for x, y in graph.moves.items() if x in needed and isinstance(y, Take)}
     if not calls or (in_order and (gathered or len(calls) > 1)):
         return None
     timed = [(ready[x.outvars[0]], x) for x in graph.equations if needed.intersection(x.outvars)]
@@ -56,15 +56,11 @@ def with_loops(
     return graph.function([x for _, x in sorted(timed, key=lambda pair: pair[0])])
 
 
-def _replaced(graph: Graph, replaces: Mapping[int, int]) -> dict[Var, Var | None]:
+def _replaced(graph: Graph, replaces: Mapping[Var, Var]) -> dict[Var, Var | None]:
     """The results for loops to write, each with the value whose memory it takes, if any."""
-    replaced: dict[Var, Var | None] = {}
-    for var in graph.maker:
-        if graph.ids(var, "put", "mask"):
-            replaced[var] = graph.operands(var)[0] if graph.ids(var, "put") else None
-    for i, result in enumerate(graph.outputs):
-        if result in graph.operations and i in replaces:
-            old = graph.inputs[replaces[i]]
+    replaced = {x: y.table if isinstance(y, Put) else None for x, y in graph.visits.items()}
+    for result, old in replaces.items():
+        if result in graph.operations:
             fits = (shape(old), dtype(old)) == (shape(result), dtype(result))
             replaced.setdefault(result, old if fits else None)
     # XLA fuses any other result into its user, unless that would need a value that is gone.

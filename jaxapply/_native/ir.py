@@ -35,19 +35,19 @@ class Value:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
-    def like(self, constant: Any) -> "Value":
+    def constant(self, number: Any) -> "Value":
         """A constant of this type."""
-        if isinstance(constant, Value):
-            return constant
-        if isinstance(constant, float):  # LLVM wants the bits of a double, exact in this type.
-            rounded = ctypes.c_float(constant).value if self.element == "float" else constant
-            constant = "0x" + struct.pack(">d", rounded).hex()
-        name = f"splat ({self.element} {constant})" if self.lanes else str(constant)
+        if isinstance(number, Value):
+            return number
+        if isinstance(number, float):  # LLVM wants the bits of a double, exact in this type.
+            rounded = ctypes.c_float(number).value if self.element == "float" else number
+            number = "0x" + struct.pack(">d", rounded).hex()
+        name = f"splat ({self.element} {number})" if self.lanes else str(number)
         return Value(self.function, self.element, name, self.lanes)
 
     def apply(self, instruction: str, other: Any) -> "Value":
         element = "i1" if "cmp" in instruction else self.element
-        text = f"{instruction} {self}, {self.like(other).name}"
+        text = f"{instruction} {self}, {self.constant(other).name}"
         return self.function.emit(element, text, self.lanes)
 
     def cast(self, instruction: str, element: str) -> "Value":
@@ -58,11 +58,13 @@ class Value:
         suffix = {"float": "f32", "double": "f64"}.get(self.element, self.element)
         name = f"llvm.{name}.{f'v{self.lanes}' if self.lanes else ''}{suffix}"
         return self.function.call(
-            self.element, name, self, *map(self.like, others), lanes=self.lanes
+            self.element, name, self, *map(self.constant, others), lanes=self.lanes
         )
 
     def where(self, yes: "Value", no: Any) -> "Value":
-        return self.function.emit(yes.element, f"select {self}, {yes}, {yes.like(no)}", yes.lanes)
+        return self.function.emit(
+            yes.element, f"select {self}, {yes}, {yes.constant(no)}", yes.lanes
+        )
 
     def spread(self, lanes: int) -> "Value":
         """This scalar, or vector of one lane, repeated."""

@@ -8,8 +8,9 @@ from functools import cache, partial, reduce
 from typing import Literal
 
 from . import hashing
-from .elementwise import STORED, Program, evaluate, load, store
+from .elementwise import STORED, evaluate, load, store
 from .ir import LANES, Value
+from .program import Program
 from .runtime import Loop, data, length, size
 
 _GRAIN = 2**15  # The elements that repay waking a thread.

@@ -2,21 +2,24 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 import jax
 from jax.extend import core
 from jax.interpreters import mlir
 from jax.interpreters import partial_eval as pe
 
-from .runtime import available
+from .._jaxpr import Equation, evaluate, is_plain, opened
+from . import runtime
 
-Kind = Literal["fuse", "in order", "take", "put", "mask", "distinct"]
-"""The function of this package that an equation comes from."""
+Kind = Literal["fuse", "in order", "move", "distinct"]
+"""What an equation stands for."""
 
 Rewrite = Callable[[Any], Callable[..., Any] | None]
 """From a jaxpr, a function of its arguments that calls native loops, or None to keep the jaxpr."""
 
+Operands = TypeVar("Operands")
 
 with jax.core.eval_context():
     _EAGER = core.get_opaque_trace_state()
@@ -38,6 +41,8 @@ def may_apply(values: Sequence[Any]) -> bool:
     if os.environ.get("JAXAPPLY_NATIVE") == "0" or not _staged(values):
         return False
     types = [jax.typeof(x) for x in values]
+    if not all(isinstance(x, jax.core.ShapedArray) for x in types):
+        return False
     symbolic = any(jax.export.is_symbolic_dim(n) for x in types for n in x.shape)
     return not symbolic and all(x.sharding.mesh.empty for x in types)
 
@@ -49,44 +54,70 @@ class _Native(core.Primitive):
         # A transformation sees the plain jaxpr, so none needs a rule for this primitive.
         if _staged(args):
             return super().bind(*args, **params)
-        return core.jaxpr_as_fun(params["jaxpr"])(*args)
+        return evaluate(params["jaxpr"], *args)
 
 
 native_p = _Native("native")
 native_p.def_abstract_eval(lambda *_, jaxpr, **unused: jaxpr.out_avals)
 
 
-def either(
-    kind: Kind, plain: Callable[..., Sequence[Any]], *args: Any, rewrite: Rewrite | None = None
+def rewritable(
+    kind: Kind,
+    plain: Callable[[Operands], Sequence[Any]],
+    operands: Operands,
+    rewrite: Rewrite | None = None,
 ) -> Sequence[Any]:
-    """`plain(*args)`, from arrays to a list of them. What it closes over joins the arguments."""
+    """`plain(operands)`, from a tree of arrays to a list. What it closes over comes after those."""
+    args, tree = jax.tree.flatten(operands)
     if not may_apply(args):
-        return plain(*args)
-    traced = jax.make_jaxpr(jax.jit(plain))(*args)
+        return plain(operands)
+    traced = jax.make_jaxpr(jax.jit(plain))(operands)
+    count, values = len(args), [*args, *opened(traced)[1]]
 
     def closed(*values: Any) -> Any:
-        return jax.core.eval_jaxpr(traced.jaxpr, values[len(args) :], *values[: len(args)])
+        return evaluate(traced, *values[:count], constants=values[count:])
 
     # Unless it is returned, this is dead code, but `checkify` finds its checks in it.
-    results = closed(*args, *traced.consts)
-    if traced.effects or not all(isinstance(x, jax.core.ShapedArray) for x in traced.out_avals):
+    results = closed(*values)
+    if not is_plain(traced):
         return results
-    jaxpr = jax.make_jaxpr(closed)(*args, *traced.consts)
-    return native_p.bind(*args, *traced.consts, kind=kind, jaxpr=jaxpr, rewrite=rewrite)
+    jaxpr = jax.make_jaxpr(closed)(*values)
+    return native_p.bind(*values, kind=kind, tree=tree, jaxpr=jaxpr, rewrite=rewrite)
 
 
-def _lower(context: Any, *args: Any, kind: Kind, jaxpr: Any, rewrite: Rewrite | None) -> Any:
+def kind_of(equation: Equation) -> Kind | None:
+    return equation.params["kind"] if equation.primitive is native_p else None
+
+
+def operands_of(equation: Equation) -> Any:
+    """The `operands` of the `rewritable` that made an equation, as variables."""
+    tree = equation.params["tree"]
+    return tree.unflatten(equation.invars[: tree.num_leaves])
+
+
+def _lower(context: Any, *args: Any, jaxpr: Any, rewrite: Rewrite | None, **unused: Any) -> Any:
+    def lower(function: Callable[..., Any] | None) -> Any:
+        function = function or partial(evaluate, jaxpr)
+        return mlir.lower_fun(function, multiple_results=True)(context, *args)
+
+    try:
+        serves = rewrite and _is_for_one_cpu(context) and runtime.available()
+        return lower(rewrite(jaxpr) if rewrite and serves else None)
+    except Exception as error:
+        results = lower(None)  # If this fails too, the loops are not to blame.
+        runtime.turn_off(error)
+        return results
+
+
+def _is_for_one_cpu(context: Any) -> bool:
+    """XLA cannot partition a custom call, and an exported program must run in any process."""
     module = context.module_context
-    # XLA cannot partition a custom call, and an exported program must run in any process.
-    serves = (
+    return (
         tuple(module.platforms) == ("cpu",)
         and getattr(module.axis_context, "num_devices", None) == 1
         and not module.lowering_parameters.for_export
         and all(x.sharding.mesh.empty for x in (*context.avals_in, *context.avals_out))
-        and available()
     )
-    function = (serves and rewrite and rewrite(jaxpr)) or core.jaxpr_as_fun(jaxpr)
-    return mlir.lower_fun(function, multiple_results=True)(context, *args)
 
 
 mlir.register_lowering(native_p, _lower)

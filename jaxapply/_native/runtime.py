@@ -23,6 +23,7 @@ _Job = abi.struct(
 _ENDLESS = 2**56
 _LOCK = threading.RLock()
 _registered: set[str] = set()
+_failures: list[str] = []
 
 
 class Frame(Function):
@@ -84,22 +85,30 @@ class Loop(Frame):
         return name
 
 
-@cache
 def available() -> bool:
-    """Whether loops can run in this process. The first "no" comes with a warning."""
-    try:
-        if os.name != "posix":
-            raise RuntimeError("they need Linux or macOS")
-        jax.devices("cpu")  # Until then, JAX would put off the registration and its errors.
-        Loop().register(lambda f: f.integer(0))
-    except (ImportError, OSError, RuntimeError) as error:
+    """Whether loops are on. Raises if this process turns out to be unable to run them."""
+    if not _failures:
+        _try_an_empty_loop()
+    return not _failures
+
+
+@cache
+def _try_an_empty_loop() -> None:
+    if os.name != "posix":
+        raise RuntimeError("they need Linux or macOS")
+    jax.devices("cpu")  # Until then, JAX would put off the registration and its errors.
+    Loop().register(lambda f: f.integer(0))
+
+
+def turn_off(error: Exception) -> None:
+    """Makes no more loops in this process, and says why."""
+    _failures.append(cause := f"{type(error).__name__}: {error}")
+    if _failures[0] is cause:
         warnings.warn(
             f"jaxapply runs without its native loops on JAX {jax.__version__}, and so more "
-            f"slowly: {error}. Set JAXAPPLY_NATIVE=0 to silence this.",
+            f"slowly ({cause}). Set JAXAPPLY_NATIVE=0 to silence this.",
             stacklevel=1,
         )
-        return False
-    return True
 
 
 @cache

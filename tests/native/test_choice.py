@@ -19,7 +19,7 @@ from jax.experimental import checkify
 from sharded import make_mesh, split
 
 import jaxapply as ja
-from jaxapply._native import abi, fuse, runtime
+from jaxapply._native import fuse
 
 pytestmark = native_only
 each = pytest.mark.parametrize
@@ -170,30 +170,6 @@ def test_unknown_primitives_stay_in_xla_and_effects_happen_once():
         np.testing.assert_allclose(params, 1 - np.tanh(ONES), rtol=1e-6)
     jax.effects_barrier()
     assert len(calls) == 1
-
-
-@pytest.fixture
-def fresh():
-    jax.clear_caches()
-    runtime.available.cache_clear()
-    yield
-    jax.clear_caches()
-    runtime.available.cache_clear()
-
-
-def test_the_switch(fresh, monkeypatch):
-    monkeypatch.setenv("JAXAPPLY_NATIVE", "0")
-    assert "native" not in str(jax.make_jaxpr(momentum)((ONES, ONES), ONES))
-
-
-@each("newest", [(1, 0), (0, 0)], ids=["another major version", "too old for this XLA"])
-def test_an_unknown_ffi_warns_once(fresh, monkeypatch, newest):
-    monkeypatch.setattr(abi, "NEWEST", newest)
-    with pytest.warns(UserWarning, match="without its native loops") as warnings:
-        assert (
-            loops(momentum, (ONES, ONES), ONES) == loops(momentum, (ONES[1:],) * 2, ONES[1:]) == 0
-        )
-    assert len(warnings) == 1
 
 
 SCRIPT = """

@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 
 import jaxapply as ja
 from jaxapply._native import abi, hashing, loops, runtime
-from jaxapply._native.elementwise import Node, Program
+from jaxapply._native.program import Node, Program
 
 pytestmark = native_only
 each = pytest.mark.parametrize
