@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import pytest
 
@@ -23,6 +24,10 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"])
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+# On a GPU, the first process would take most of the memory, and products would keep 10 bits.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
 # JAX's caches hold millions of objects, and walking them often is a quarter of a run.
 gc.set_threshold(50_000, 20, 100)
@@ -33,6 +38,10 @@ def pytest_collection():
 
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_numpy_rank_promotion", "raise")
+    if jax.default_backend() != "cpu" and find_spec("tensorflow"):
+        import tensorflow as tf
+
+        tf.config.set_visible_devices([], "GPU")  # Its GPU kernels race on repeated ids.
 
 
 def pytest_sessionfinish():

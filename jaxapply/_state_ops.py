@@ -12,8 +12,9 @@ from jax import Array
 from ._core import checks
 from ._core.call import Call
 from ._core.indexing import Index, narrow, put, replicate
+from ._core.sequence import in_sequence
 from ._core.types import Value
-from ._core.visits import in_sequence, natively, on_the_last, on_the_sum, on_the_total, visit
+from ._core.visits import natively, on_the_last, on_the_sum, on_the_total, visit
 
 # How each op combines a stored value with a new one. On bools, add is OR and sub is XOR.
 _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
@@ -100,7 +101,7 @@ def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Arr
     return visit(step, repeats, [table], index, updates)[0]
 
 
-def _in_sequence_on_cpu(at_once: Callable[..., Any], step: Callable[..., Any], *arrays: Any) -> Any:
+def _in_sequence_on_cpu(at_once: Callable[..., Any], step: Any, *arrays: Any) -> Any:
     """Applies repeated ids one by one on a CPU, so that the result is rounded as in TensorFlow.
 
     That would be very slow on an accelerator, which therefore applies their updates `at_once`.

@@ -1,5 +1,7 @@
 """Reads and writes rows of a table, on one device or sharded over many."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -8,7 +10,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 Index: TypeAlias = tuple[Array, ...]
-"""One int32 vector for each leading axis of a table. An entry of -1 addresses nothing."""
+"""One int32 vector for each leading axis of a table. A negative entry addresses nothing."""
 
 
 def narrow(ids: Array, height: int) -> Array:
@@ -16,6 +18,14 @@ def narrow(ids: Array, height: int) -> Array:
     if ids.dtype.itemsize < 4:
         ids = ids.astype(jnp.int32)
     return jnp.where((ids >= 0) & (ids < height), ids.astype(jnp.int32), -1)
+
+
+def apart(ids: Array, kept: Array) -> Array:
+    """The `kept` ids, and a different negative one in place of each of the others.
+
+    XLA may then be told that no id repeats, without which a GPU may write one row at a time.
+    """
+    return jnp.where(kept, ids, ~jnp.arange(ids.size, dtype=ids.dtype))
 
 
 def replicate(x: Array, table: Array) -> Array:
@@ -66,9 +76,9 @@ def take(table: Array, index: Index) -> Array:
     return replicate(read(table, index, PartitionSpec(), mode="clip"), table)
 
 
-def put(table: Array, index: Index, rows: Array, how: str = "set") -> Array:
+def put(table: Array, index: Index, rows: Array, how: str, **options: Any) -> Array:
     """The table with `rows` written at `index` by `how`, a method of `Array.at`."""
-    return written(table, index, replicate(rows, table), how)
+    return written(table, index, replicate(rows, table), how, **options)
 
 
 def read(table: Array, index: Index, spec: PartitionSpec, **options: Any) -> Array:
@@ -81,6 +91,13 @@ def written(table: Array, index: Index, rows: Array, how: str, **options: Any) -
         method = getattr(table.at[index], how)
         return method(rows, mode="drop", wrap_negative_indices=False, **options)
 
+    def in_halves(table: Array, index: Index, rows: Array) -> Array:
+        real = write(table.real, index, rows.real)
+        return jax.lax.complex(real, write(table.imag, index, rows.imag))
+
+    chosen: Callable[..., Array] = write
+    if table.dtype == jnp.complex128 and how == "set":  # A GPU would write one row at a time.
+        chosen = partial(jax.lax.platform_dependent, cpu=write, default=in_halves)
     if sharding := _out_sharding(table):
-        return jax.sharding.auto_axes(write, out_sharding=sharding)(table, index, rows)
-    return write(table, index, rows)
+        return jax.sharding.auto_axes(chosen, out_sharding=sharding)(table, index, rows)
+    return chosen(table, index, rows)

@@ -9,10 +9,11 @@ from . import checks, shortcut
 from .call import Call
 from .indexing import narrow, replicate
 from .rule import Flags, Rule
+from .sequence import in_sequence
 from .types import Duplicates
-from .visits import in_sequence, on_the_sum, visit
+from .visits import on_the_sum, visit
 
-_DUPLICATES = {"sequential": in_sequence, "sum": on_the_sum}
+_DUPLICATES: dict[str, Any] = {"sequential": in_sequence, "sum": on_the_sum}
 
 
 def sparse(op: str, rule: Rule, *state: Any, **arguments: Any) -> Any:

@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from .. import _native
-from .indexing import Index, put, take, vary_like
+from .indexing import Index, apart, put, take
 from .numerics import wide
-from .repeats import distinct, leaders
+from .repeats import distinct, leaders, unsorted
 from .rows import put_distinct, sums, take_or_zero
 
 RowStep = Callable[[Sequence[Array], Array], Sequence[Array]]
@@ -29,15 +30,30 @@ def visit(
     operands: Array,
     *settings: Any,
 ) -> Tables:
-    """The tables after `step(*settings, rows, operands)`, with `repeats` for equal indices."""
+    """The tables after `step(*settings, rows, operands)`, with `repeats` for equal indices.
+
+    The last of the entries with one index is their leader, and only its new row counts.
+    """
 
     def plain(tables: Tables, index: Index, operands: Array, *settings: Any) -> Tables:
         rows = [take(table, index) for table in tables]
-        new = repeats(partial(step, *settings), rows, operands, leaders(index))
-        # Every occurrence has its row's final value, so the order of the writes is free.
-        return [put(table, index, x) for table, x in zip(tables, new, strict=True)]
+        ids = apart(index[0], jnp.stack(index).min(0) >= 0)  # Padding is not a repeat.
+        leader = leaders((ids, *index[1:]))
+        new = repeats(Partial(step, *settings), rows, operands, leader)
+        write = partial(jax.lax.platform_dependent, cpu=_put_all, default=_put_leaders)
+        return [write(x, (ids, *index[1:]), y, leader) for x, y in zip(tables, new, strict=True)]
 
     return natively(plain, step, tables, index, operands, *settings, summed=repeats is on_the_sum)
+
+
+def _put_all(table: Array, index: Index, rows: Array, leader: Array) -> Array:
+    """Every entry writes its leader's row, since `checkify` would report one that is left out."""
+    return put(table, index, rows[leader], "set")
+
+
+def _put_leaders(table: Array, index: Index, rows: Array, leader: Array) -> Array:
+    ids = apart(index[0], leader == jnp.arange(leader.size, dtype=leader.dtype))
+    return put(table, (ids, *index[1:]), rows, "set", unique_indices=True)
 
 
 def natively(
@@ -66,14 +82,11 @@ def natively(
     return _native.in_order(plain, once, tables, index, *others)
 
 
-def _sums(operands: Array, places: Array) -> Array:
-    operands = operands.astype(wide(operands.dtype))
-    return jnp.zeros_like(operands).at[places].add(operands, wrap_negative_indices=False)
-
-
 def on_the_sum(step: RowStep, rows: list[Array], operands: Array, leader: Array) -> list[Array]:
-    """The new `rows`, after one `step` on the sum of the operands that share a `leader`."""
-    return list(step(rows, _sums(operands, leader)[leader]))
+    """The leaders' new `rows`, after one `step` on the sum of the operands that they lead."""
+    operands = operands.astype(wide(operands.dtype))
+    totals = jnp.zeros_like(operands).at[leader].add(operands, wrap_negative_indices=False)
+    return list(step(rows, totals[leader]))
 
 
 def on_the_total(
@@ -96,32 +109,9 @@ def on_the_total(
     positions = jnp.arange(len(leader), dtype=leader.dtype)
     runs, order = jax.lax.sort((leader, positions))
     _, totals = jax.lax.associative_scan(within_runs, (runs, operands[order]))
-    return list(step(rows, totals[jnp.zeros_like(leader).at[runs].max(positions)[leader]]))
+    return list(step(rows, totals[unsorted(positions, order)[leader]]))
 
 
 def on_the_last(step: RowStep, rows: list[Array], operands: Array, leader: Array) -> list[Array]:
-    """The new `rows`, after one `step` on the last of the operands that share a `leader`."""
-    last = jnp.zeros_like(leader).at[leader].max(jnp.arange(leader.size, dtype=leader.dtype))
-    return list(step(rows, operands[last[leader]]))
-
-
-def in_sequence(step: RowStep, rows: list[Array], operands: Array, leader: Array) -> list[Array]:
-    """The new `rows`, after a `step` for each of the operands that share a `leader`, in order."""
-
-    def one(stacked: Array, entry: tuple[Array, Array]) -> tuple[Array, None]:
-        where, operand = entry
-        old = jax.lax.dynamic_index_in_dim(stacked, where, 0, False, allow_negative_indices=False)
-        new = jnp.stack(step(list(old), operand))
-        return jax.lax.dynamic_update_index_in_dim(
-            stacked, new, where, 0, allow_negative_indices=False
-        ), None
-
-    def in_turn() -> list[Array]:
-        # As one array, the variable and slots are read and written once per id, with no copy.
-        stacked, _ = jax.lax.scan(one, jnp.stack(rows, axis=1), (leader, operands))
-        return list(jnp.unstack(stacked[leader], axis=1))
-
-    results = jax.eval_shape(step, rows, operands)
-    rows = [vary_like(row, *results) for row in rows]
-    repeats = (leader != jnp.arange(leader.size, dtype=leader.dtype)).any()
-    return jax.lax.cond(repeats, in_turn, lambda: list(step(rows, operands)))
+    """The leaders' new `rows`, after one `step` on their own operands."""
+    return list(step(rows, operands))

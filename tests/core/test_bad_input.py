@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import optimizers
 import pytest
+from compiled import cpu_only
 from jax.experimental import checkify
 
 import jaxapply as ja
@@ -97,6 +98,7 @@ def test_traced_bad_indices_are_skipped_and_never_wrap(case):
                 chex.assert_trees_all_close(step(ids), expected, atol=1e-6)
 
 
+@cpu_only
 @each("case", [cases.SPARSE[0], cases.STATE[3], cases.STATE[4], cases.STATE[-1]], ids=str)
 def test_checkify_reports_traced_bad_indices_only(case):
     def step(ids):

@@ -1,4 +1,6 @@
-"""What the compiler makes of the ops: scratch memory, compilations and other platforms."""
+"""What the compiler makes of the ops: scratch memory, compilations and loops."""
+
+import re
 
 import cases
 import jax
@@ -6,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optimizers
 import pytest
-from compiled import HEIGHT, LITTLE, as_for_users, scratch, table
-from recorded import recorded
+from compiled import HEIGHT, LITTLE, as_for_users, cpu_only, scratch, table
 
 import jaxapply as ja
 
@@ -72,67 +73,22 @@ def test_new_hyperparameters_do_not_trace_again(case):
             )
 
 
-@each("platform", ["cpu", "cuda", "tpu"])
-def test_only_the_cpu_gets_its_hashing(platform):
-    def lowered(name):
-        case = next(case for case in cases.ALL if str(case) == name)
-        export = jax.export.export(jax.jit(case.step), platforms=[platform])
-        return export(case.state(), case.operands()).mlir_module()
+@cpu_only
+@each("name", ["SparseApplyAdagrad", "ScatterUpdate", "ScatterAdd", "ScatterMul", "ScatterMax"])
+def test_no_loop_converts_a_whole_bfloat16_batch(name):
+    """That would make the time grow with the square of the number of ids."""
+    (case,) = (x for x in cases.ALL if str(x) == name)
+    mesh = jax.make_mesh((2,), ("columns",), (jax.sharding.AxisType.Auto,))
+    split = jax.NamedSharding(mesh, jax.P(None, "columns"))
+    rows = jax.ShapeDtypeStruct((1001, 32), jnp.bfloat16, sharding=split)
+    state = dict.fromkeys(case.state_names, rows.update(shape=(20000, 32)))
+    operands = dict.fromkeys(case.operands(), rows) | {"indices": np.arange(1001)}
+    text = as_for_users(jax.jit(case.step), state, operands).as_text()
+    computations = dict(re.findall(r"^(%\S+) .*{\n((?:  .*\n)*)", text, re.MULTILINE))
 
-    for name in "ApplyFtrl", "ApplyAdadelta":
-        text = lowered(name)
-        assert "custom_call" not in text
-        assert "optimization_barrier" not in text and "stablehlo.while" not in text
-    text = lowered("ScatterUpdate")
-    assert ("stablehlo.while" in text, "stablehlo.sort" in text) == (
-        platform == "cpu",
-        platform != "cpu",
-    )
+    def within(name):
+        called = computations.keys() & re.findall(r"%[\w.-]+", computations[name])
+        return computations[name] + "".join(map(within, called))
 
-
-@each("case", cases.plain(cases.ALL), ids=str)
-def test_op_exports_for_accelerators(case):
-    export = jax.export.export(jax.jit(case.step), platforms=["cuda", "tpu"])
-    exported = export(case.state(), case.operands())
-    assert [x.shape for x in exported.out_avals] == [cases.SHAPE] * len(case.state_names)
-
-
-@each("dtype", ["float32", "bfloat16", "int32"])
-@each("case", cases.STATE[3:], ids=str)
-def test_no_scatter_runs_id_by_id_on_an_accelerator(case, dtype):
-    export = jax.export.export(jax.jit(case.step), platforms=["cuda", "tpu"])
-    exported = export(case.state(jnp.dtype(dtype)), case.operands(0, jnp.dtype(dtype)))
-    assert "stablehlo.while" not in exported.mlir_module()
-
-
-@each(
-    "how, dtype",
-    {
-        "Mul": "float32",
-        "Div": "float32",
-        "Min": "bfloat16",
-        "Max": "bfloat16",
-        "NdAdd": "bool",
-        "NdSub": "bool",
-    }.items(),
-)
-def test_what_accelerators_run_instead_follows_tensorflow(how, dtype, monkeypatch):
-    (case,) = (x for x in cases.STATE if str(x) == "Scatter" + how)
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
-    with jax.disable_jit():
-        new = case.step(case.state(jnp.dtype(dtype)), case.operands(0, jnp.dtype(dtype)))["ref"]
-    expected = recorded()[f"{case}/{dtype.replace('bfloat16', 'float32')}"][0, 0]
-    cases.assert_close(new.astype(expected.dtype), expected)
-
-
-@each("dtype", ["int8", "uint8", "int32"])
-def test_accelerators_divide_integers_as_if_one_by_one(dtype, monkeypatch):
-    random, info = np.random.RandomState(0), np.iinfo(dtype)
-    divisors = random.choice([2, 3, 16, info.max, -2, -3, info.min or 1], 600).astype(dtype)
-    ids, table = random.randint(0, 400, 600), random.choice([info.min, info.max, 0, 99, -99], 400)
-    expected = table.astype(dtype).tolist()
-    for i, divisor in zip(ids, divisors.tolist(), strict=True):
-        expected[i] = int(expected[i] / divisor)
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
-    divide = jax.jit(jax.vmap(ja.scatter_div, (0, None, None)))  # Batched, it has no native loop.
-    assert divide(table.astype(dtype)[None], ids, divisors)[0].tolist() == expected
+    loops = [within(body) for body in re.findall(r"body=(%[\w.-]+)", text)]
+    assert loops and not re.search(r"\[(1001|20000),\S* convert\(", "".join(loops))

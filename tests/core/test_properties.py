@@ -77,8 +77,7 @@ def test_refused_call_changes_no_ref(case, data):
 @pytest.mark.parametrize("depth", [1, 2])
 @quick
 @given(st.integers(0, 2**31), st.integers(1, 500), st.sampled_from([1, 2**10, 2**22]))
-def test_each_back_end_gives_equal_ids_one_leader(find, depth, seed, distinct, stride):
+def test_each_back_end_finds_the_last_of_equal_ids(find, depth, seed, distinct, stride):
     ids = np.random.RandomState(seed).randint(0, distinct, (300, depth), np.int32) * stride - 1
-    leader = np.asarray(find(tuple(ids.T)))
-    np.testing.assert_array_equal(ids[leader], ids)
-    assert len(set(leader)) == len(np.unique(ids, axis=0))
+    last = {tuple(x): position for position, x in enumerate(ids.tolist())}
+    assert find(tuple(ids.T)).tolist() == [last[tuple(x)] for x in ids.tolist()]

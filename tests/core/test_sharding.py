@@ -11,10 +11,12 @@ import numpy as np
 import optimizers
 import pytest
 import sharded
+from compiled import needs_devices
 from jax.sharding import PartitionSpec as P
 
 import jaxapply as ja
 
+pytestmark = needs_devices(4)
 each = pytest.mark.parametrize
 SHAPE = sharded.HEIGHT, 3
 SOME = ["ApplyFtrl", "ApplyAdam", "SparseApplyFtrl", "AssignVariableOp", "ScatterUpdate"]
@@ -24,8 +26,6 @@ CASES = [case for case in cases.ALL if str(case) in SOME]
 
 @pytest.fixture(params=["Auto", "Explicit"])
 def mesh(request):
-    if jax.device_count() < 2:
-        pytest.skip("needs several devices")
     return sharded.make_mesh(request.param)
 
 

@@ -1,6 +1,7 @@
 """Looks at what the compiler makes of a function."""
 
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,15 @@ import pytest
 
 HEIGHT = 2**20
 PLAIN = os.environ.get("JAXAPPLY_NATIVE") == "0" or jax.default_backend() != "cpu"
+cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about XLA on a CPU")
 native_only = pytest.mark.skipif(PLAIN, reason="is about the native loops")
 LITTLE = HEIGHT / 20
 """Bytes of scratch that could not hold even one bit for each row."""
+
+
+def needs_devices(count):
+    """A mark that skips on a machine with fewer accelerators. A CPU stands in for eight devices."""
+    return pytest.mark.skipif(jax.device_count() < count, reason=f"needs {count} devices")
 
 
 def as_for_users(jitted, *arguments):
@@ -41,3 +48,30 @@ def loops(function, *arguments):
     """How many native loops a call runs, with its first argument donated."""
     text = as_for_users(jax.jit(function, donate_argnums=0), *arguments).as_text()
     return text.count('custom_call_target="jaxapply_')
+
+
+def lowered(function, *arguments, platforms=("cuda", "tpu")):
+    """The program's text, without the loop that only defines a GPU's parallel `cumsum`."""
+    text = jax.export.export(jax.jit(function), platforms=platforms)(*arguments).mlir_module()
+    return re.sub(r"(?ms)^  func.func private @chlo.scan.*?^  }", "", text)
+
+
+def as_on_a_gpu(function, *arguments):
+    """What an accelerator's program returns, run on the device at hand.
+
+    That for CUDA must have no native loop, and no write that XLA would run one index at a time.
+    """
+    text = lowered(function, *arguments, platforms=["cuda"])
+    assert "@jaxapply_" not in text
+    for options, body in re.findall(r'"stablehlo.scatter"(.*)\n.*\n(.*)', text):
+        assert "unique_indices = true" in options or "stablehlo.return" not in body
+    assert not re.search(r'"stablehlo.scatter".*\n.*complex<f64>', text)
+    return for_an_accelerator(function, *arguments)(*arguments)
+
+
+def for_an_accelerator(function, *specs):
+    """A CPU gets the program for a TPU, since it cannot compile the `cumsum` in that for CUDA."""
+    platforms = ["tpu"] if jax.default_backend() == "cpu" else None
+    anywhere = [jax.export.DisabledSafetyCheck.platform()]
+    export = jax.export.export(jax.jit(function), platforms=platforms, disabled_checks=anywhere)
+    return jax.jit(export(*specs).call)

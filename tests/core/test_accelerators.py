@@ -1,0 +1,169 @@
+"""The programs that are lowered for a GPU or TPU: what they contain, and what they compute."""
+
+import re
+from functools import partial
+
+import cases
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import sharded
+from compiled import as_on_a_gpu, for_an_accelerator, lowered, needs_devices
+from recorded import recorded
+
+import jaxapply as ja
+from jaxapply._core import sequence
+from jaxapply._core.repeats import distinct
+
+each = pytest.mark.parametrize
+NAMED = {str(case): case for case in cases.ALL}
+
+
+@each("case", cases.plain(cases.DENSE) + cases.STATE[:3], ids=str)
+def test_dense_op_is_elementwise(case):
+    text = lowered(case.step, case.state(), case.operands())
+    assert not re.search("custom_call|optimization_barrier|stablehlo.while", text)
+
+
+@each("dtype", ["float32", "bfloat16", "int32"])
+@each("case", cases.STATE[3:], ids=str)
+def test_scatter_op_has_no_loop(case, dtype):
+    arguments = case.state(jnp.dtype(dtype)), case.operands(0, jnp.dtype(dtype))
+    assert "stablehlo.while" not in lowered(case.step, *arguments)
+
+
+@each("platform", ["cpu", "cuda", "tpu"])
+def test_only_the_cpu_hashes(platform):
+    text = lowered(lambda ids: distinct(ids, 9), np.arange(8), platforms=[platform])
+    assert ("stablehlo.while" in text) == ("stablehlo.sort" not in text) == (platform == "cpu")
+    assert text.count('"stablehlo.scatter"') == 2
+
+
+@each(
+    "name, dtype",
+    [(str(case), "float32") for case in cases.plain(cases.SPARSE) + cases.STATE[3:]]
+    + [("ScatterMin", "bfloat16"), ("ScatterMax", "bfloat16")]
+    + [("ScatterNdAdd", "bool"), ("ScatterNdSub", "bool")]
+    + [(name, "complex128") for name in ("ScatterUpdate", "ScatterAdd", "SparseApplyMomentum")],
+)
+def test_indexed_op_follows_tensorflow(name, dtype):
+    case, expected = NAMED[name], recorded()[f"{name}/{dtype.replace('bfloat16', 'float32')}"][0]
+    with jax.enable_x64(dtype == "complex128"):
+        arguments = case.state(jnp.dtype(dtype)), case.operands(0, jnp.dtype(dtype))
+        new = as_on_a_gpu(case.step, *arguments)
+    cases.assert_close(np.array([new[x] for x in case.state_names], expected.dtype), expected)
+
+
+@each("dtype", ["int8", "uint8", "int32"])
+def test_integers_are_divided_as_if_one_by_one(dtype):
+    random, info = np.random.RandomState(0), np.iinfo(dtype)
+    divisors = random.choice([2, 3, 16, info.max, -2, -3, info.min or 1], 600).astype(dtype)
+    ids, table = random.randint(0, 400, 600), random.choice([info.min, info.max, 0, 99, -99], 400)
+    expected = table.astype(dtype).tolist()
+    for i, divisor in zip(ids, divisors.tolist(), strict=True):
+        expected[i] = int(expected[i] / divisor)
+    assert as_on_a_gpu(ja.scatter_div, table.astype(dtype), ids, divisors).tolist() == expected
+
+
+def momentum_in_numpy(var, lr, grad, ids):
+    var, accum = var.copy(), np.zeros_like(var)
+    for i, g in zip(ids, grad, strict=True):
+        if 0 <= i < len(var):
+            accum[i] = 0.9 * accum[i] + g
+            var[i] -= lr * accum[i]
+    return var
+
+
+def momentum(var, lr, grad, ids):
+    return ja.sparse_apply_momentum(var, jnp.zeros_like(var), lr, grad, ids, 0.9)[0]
+
+
+@each("width", [1, sequence._WINDOW // 7])
+def test_rounds_keep_the_order_of_each_ids_steps(width):
+    """The wider rows make a round take several windows. Some ids lie outside the table."""
+    random = np.random.RandomState(0)
+    var, grad = (cases.draw(random, (n, width), "float32") for n in (40, 90))
+    arguments = var, np.float32(0.1), grad, np.int32(random.zipf(1.3, 90) % 43 - 2)
+    expected = momentum_in_numpy(*arguments)
+    np.testing.assert_allclose(as_on_a_gpu(momentum, *arguments), expected, 1e-5, 1e-5)
+
+
+def test_there_are_as_many_rounds_as_the_longest_run_has_ids(monkeypatch):
+    turns = []
+
+    def counting(goes_on, body, carry):
+        while goes_on(carry):
+            turns.append(carry := body(carry))
+        return carry
+
+    monkeypatch.setattr(jax.lax, "while_loop", counting)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
+    monkeypatch.setattr("jaxapply._core.checks.concrete", lambda x: None)  # Lets padding pass.
+    ids = np.int32([*range(50), *range(20), 7, *[-1] * 29])
+    with jax.disable_jit():
+        var = momentum(np.zeros(50, "float32"), 1.0, np.ones(100, "float32"), ids)
+    assert len(turns) == 3
+    np.testing.assert_allclose(var[np.array([7, 8, 30])], [-5.61, -2.9, -1], rtol=1e-6)
+
+
+@each("derivative", [jax.jacrev, jax.jacfwd, jax.hessian])
+def test_derivatives_of_rounds_match_finite_differences(derivative):
+    random = np.random.RandomState(0)
+    ids, point = np.int32([3, 1, 3, 3, -1, 1, 0, 3]), random.uniform(0.5, 1.5, 17)
+
+    def final(x):
+        return ja.sparse_apply_adagrad(x[:4], x[4:8], x[8], x[9:], jnp.array(ids))[0].prod()
+
+    with jax.enable_x64():
+        lower = jax.jit(jax.grad(final) if derivative is jax.hessian else final)
+        slopes = [(lower(point + h) - lower(point - h)) / 2e-6 for h in 1e-6 * np.eye(17)]
+        np.testing.assert_allclose(as_on_a_gpu(derivative(final), point), slopes, 1e-6, 1e-8)
+
+
+def test_rounds_take_a_batch_of_any_length():
+    var, grad, ids = np.ones((5, 2), "float32"), np.ones((6, 2), "float32"), np.arange(6) % 4
+    shapes = jax.export.symbolic_args_specs((grad, jnp.array(ids)), ("n, 2", "n"))
+    step = for_an_accelerator(partial(momentum, var, 0.1), *shapes)
+    np.testing.assert_allclose(step(grad, ids), momentum_in_numpy(var, 0.1, grad, ids), 1e-6)
+
+
+@each("room", [41, 300])
+def test_distinct_ids_come_in_ascending_order(room):
+    ids = np.random.RandomState(0).randint(-1, 40, 300, np.int32)
+    origins, places = as_on_a_gpu(lambda ids: distinct(ids, room), ids)
+    expected = sorted(set(ids.tolist()) - {-1})
+    assert origins.tolist() == expected + [-1] * (room - len(expected))
+    assert places.tolist() == [expected.index(x) if x >= 0 else -1 for x in ids]
+
+
+@needs_devices(4)
+@each("kind", ["Auto", "Explicit"])
+@each("name", ["SparseApplyFtrl", "ScatterUpdate", "ScatterMul", "ScatterNdUpdate"])
+def test_a_split_table_stays_split(name, kind):
+    case, shape, mesh = NAMED[name], (sharded.HEIGHT, 3), sharded.make_mesh(kind)
+    arguments = case.state(shape=shape), case.operands(shape=shape)
+    placed = sharded.split(mesh, arguments)
+    with jax.set_mesh(mesh):
+        new = as_on_a_gpu(case.step, *placed)
+    chex.assert_trees_all_close(jax.device_get(new), case.step(*arguments), rtol=1e-5, atol=1e-6)
+    assert all(x.addressable_shards[0].data.shape[0] == shape[0] // 4 for x in new.values())
+
+
+def test_a_row_step_equals_the_dense_one():
+    tx, ids = optax.adagrad(0.1), np.int32([900, 3, 900, 41])
+    table = cases.draw(np.random.RandomState(0), (1000, 3), "float32")
+
+    def loss(table, ids):
+        return jnp.sin(table[ids]).sum()
+
+    def on_rows(table, state, ids):
+        rows = ja.select_rows(table, ids)
+        return ja.update_rows(tx, jax.grad(loss)(rows.params, rows.ids), state, table, rows)
+
+    assert "stablehlo.while" not in lowered(on_rows, table, tx.init(table), ids)
+    expected = ja.apply_gradients(tx, jax.grad(loss)(table, ids), tx.init(table), table)
+    actual = as_on_a_gpu(on_rows, table, tx.init(table), ids)
+    chex.assert_trees_all_close(actual, expected, rtol=1e-5, atol=1e-6)
