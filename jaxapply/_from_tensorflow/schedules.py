@@ -22,7 +22,8 @@ def _quotient(x: Array, y: Array | float) -> Array:
     the inverse of a constant, and does not round its quotients correctly on every device.
     """
     whole, rest = jnp.divmod(x, y)
-    return _float(whole) + _float(rest) / _float(y)
+    up = rest > y - rest  # From the nearest whole number, a small rest cannot spoil the rounding.
+    return _float(whole) + _float(up) + _float(jnp.where(up, rest - y, rest)) / _float(y)
 
 
 def _periods(count: Array, length: float, staircase: bool = False) -> Array:

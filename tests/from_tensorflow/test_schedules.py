@@ -83,6 +83,12 @@ def test_stairs_are_on_time_where_division_is_inexact(length, error, monkeypatch
         jax.clear_caches()
 
 
+def test_a_period_that_float32_cannot_hold_ends_when_it_does_in_keras():
+    schedule = k3.schedules.CosineDecayRestarts(0.1, 10.1, t_mul=1.0)
+    tx, steps = ja.from_keras_config(k3.serialize(k3.SGD(schedule))), np.arange(0, 2000, 101)
+    np.testing.assert_allclose(rates(tx, steps), schedule(tf.constant(steps)), atol=1e-6)
+
+
 def test_rates_that_the_nearest_optax_schedules_miss():
     cosine = k3.schedules.CosineDecay(0.0, 100, alpha=0.1, warmup_target=0.1, warmup_steps=20)
     pieces = k3.schedules.PiecewiseConstantDecay([10, 20], [0.1, 0.01, 0.001])
