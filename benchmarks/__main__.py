@@ -6,11 +6,10 @@ import re
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# Otherwise the first library to see a GPU takes nearly all of its memory.
+# Otherwise JAX leaves PyTorch little of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
-from . import ops, peers, report, rows, transforms
+from . import ops, report, rows, transforms
 from .race import race, settings
 
 # A suite yields the name of each race, and a function that builds its contenders.
@@ -19,7 +18,15 @@ SUITES = {
     for suite in (
         *(ops.dense, ops.bfloat16, ops.undonated, ops.sizes),
         *(transforms.apply_gradients, transforms.two_calls, transforms.rounding, transforms.tree),
-        *(rows.rows, rows.variants, rows.scaling, rows.tables, rows.sparse),
+        *(
+            rows.rows,
+            rows.variants,
+            rows.adamw,
+            rows.scaling,
+            rows.shares,
+            rows.compiles,
+            rows.sparse,
+        ),
         ops.eager,
     )
 }
@@ -29,17 +36,12 @@ add = parser.add_argument
 add("--only", nargs="+", choices=SUITES, default=SUITES, help="the suites to run")
 add("--match", type=re.compile, default="", metavar="REGEX", help="search in 'suite: race'")
 add("--list", action="store_true", help="name the races instead of running them")
-add("--baseline", type=Path, metavar="DIR", help="a checkout of version 0.1, to race as a peer")
 add("--rounds", type=int, default=settings.rounds, help="turns for each contender")
 add("--scale", type=int, default=1, help="shrink the arrays by this factor")
 add("--write", type=Path, metavar="PAGE.md", help="write the tables, and a chart as PAGE.png")
 options = parser.parse_args()
 
 settings.rounds, settings.scale = options.rounds, options.scale
-if options.baseline:
-    if not (options.baseline / "jaxapply/__init__.py").exists():
-        parser.error(f"--baseline must contain the folder jaxapply, got {options.baseline}")
-    settings.baseline = peers.other_version(options.baseline)
 
 chosen = {
     suite: {work: x for work, x in SUITES[suite]() if options.match.search(f"{suite}: {work}")}

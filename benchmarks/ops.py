@@ -11,7 +11,7 @@ import jaxapply as ja
 from jaxapply._native import fuse
 
 from . import peers
-from .race import BASELINE, US, Contender, jitted, settings, values
+from .race import ON_CPU, US, Contender, jitted, settings, values
 
 DENSE = [
     "AssignAddVariableOp",
@@ -53,14 +53,14 @@ class Op:
         state = [values(shape, dtype), *[np.full(shape, 0.5, dtype)] * (len(self.state) - 1)]
         return state, self.numbers | {self.grad: values(grad_shape or shape, dtype, seed=1)}
 
-    def contender(self, library, state, operands, **options):
+    def contender(self, state, operands, **options):
         """The op with its hyperparameters traced, as they are under a schedule."""
 
         def step(state, operands, ids=None):
             operands = operands if ids is None else operands | {"indices": ids}
-            return jax.tree.leaves(getattr(library, self.name)(*state, **operands))
+            return jax.tree.leaves(getattr(ja, self.name)(*state, **operands))
 
-        return library and jitted(step, state, operands, **options)
+        return jitted(step, state, operands, **options)
 
 
 def _only_adding(state, grad):
@@ -68,14 +68,23 @@ def _only_adding(state, grad):
     return fuse(lambda state: [x + grad for x in state], state)
 
 
+def _copying(state):
+    """A copy within the device, of as many bytes as a step reads and writes with its gradient."""
+    size = (2 * len(state) + 1) * state[0].size // 2
+    return jitted(lambda _, source: jnp.copy(source), jnp.zeros(size), values(size), agrees=False)
+
+
 def _float32(name, size, floor=False):
     op = Op(name)
     state, operands = op.inputs(settings.size(size))
     contenders = {
-        US: op.contender(ja, state, operands),
+        US: op.contender(state, operands),
         "TensorFlow": peers.tf_op(op, state, operands),
-        "only adding": floor and jitted(_only_adding, state, operands[op.grad], agrees=False),
     }
+    if floor and ON_CPU:
+        contenders["only adding"] = jitted(_only_adding, state, operands[op.grad], agrees=False)
+    elif floor:
+        contenders["a copy"] = _copying(state)
     if name in FUSED:
         optimizer, options = FUSED[name]
         contenders["PyTorch"] = peers.torch_fused(
@@ -103,9 +112,8 @@ def bfloat16():
     def build(op):
         inputs = op.inputs(settings.size(2**24), jnp.bfloat16)
         return {
-            US: op.contender(ja, *inputs),
+            US: op.contender(*inputs),
             "TensorFlow": peers.tf_op(op, *inputs, agrees=False),  # It rounds more often.
-            BASELINE: op.contender(settings.baseline, *inputs),
         }
 
     for name in "ApplyGradientDescent", "ApplyAddSign", "ApplyAdam", "ApplyFtrl":
@@ -117,10 +125,7 @@ def undonated():
 
     def build(op):
         inputs = op.inputs(settings.size(2**24))
-        return {
-            US: op.contender(ja, *inputs, donate=False),
-            BASELINE: op.contender(settings.baseline, *inputs, donate=False),
-        }
+        return {US: op.contender(*inputs, donate=False), "donating": op.contender(*inputs)}
 
     for name in "ApplyGradientDescent", "ApplyMomentum", "ApplyAdam", "ApplyFtrl":
         yield name, partial(build, Op(name))

@@ -1,59 +1,33 @@
-"""TensorFlow, PyTorch and FBGEMM as contenders, where they are installed and can use JAX's device.
-
-A row step looks up a batch of ids, and descends on half the rows' squared distance from `target`.
-"""
+"""PyTorch as a contender on a CPU or GPU, and TensorFlow and FBGEMM on a CPU, if installed."""
 
 import importlib
 import importlib.util
 import inspect
 import itertools
-import sys
 from functools import partial
 
 import jax
 import numpy as np
 
-from .race import Contender
-
-ON_GPU = jax.default_backend() == "gpu"
+from .race import ON_CPU, Contender
 
 
-def _load(name, sees_gpu):
-    if importlib.util.find_spec(name) and jax.default_backend() != "tpu":
-        module = importlib.import_module(name)
-        return module if not ON_GPU or sees_gpu(module) else None
-    return None
+def _load(name):
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
 
-torch = _load("torch", lambda torch: torch.cuda.is_available())
-fbgemm = torch and _load("fbgemm_gpu", lambda _: False)
-tf = _load("tensorflow", lambda tf: tf.config.list_physical_devices("GPU"))
-
-
-def other_version(checkout):
-    """The `jaxapply` of another checkout, under a module name of its own."""
-    spec = importlib.util.spec_from_file_location("baseline", checkout / "jaxapply/__init__.py")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    ours, sys.modules["jaxapply"] = sys.modules["jaxapply"], module  # It imports itself by name.
-    try:
-        spec.loader.exec_module(module)
-    finally:
-        sys.modules["jaxapply"] = ours
-    return module
+torch = _load("torch")
+if torch and not (ON_CPU or (jax.default_backend() == "gpu" and torch.cuda.is_available())):
+    torch = None
+fbgemm = ON_CPU and torch and _load("fbgemm_gpu")
+tf = ON_CPU and _load("tensorflow")
+if tf:
+    tf.config.set_visible_devices([], "GPU")
 
 
 def _cycling(step, batches, result):
-    """TensorFlow and PyTorch return before a GPU has finished, but not before the CPU has."""
     batches = itertools.cycle(batches)
-
-    def turn():
-        step(*next(batches))
-        if ON_GPU and tf:
-            tf.test.experimental.sync_devices()
-        if ON_GPU and torch:
-            torch.cuda.synchronize()
-
-    return Contender(turn, result)
+    return Contender(lambda: step(*next(batches)), result, lambda: torch.cuda.synchronize())
 
 
 def _bound(op, state, operands):
@@ -81,22 +55,23 @@ def tf_op(op, state, operands, ids=None, agrees=True):
     return _cycling(lambda x: call(indices=x), [(tf.constant(x),) for x in ids], result)
 
 
-def tf_rows(op, state, target, ids):
+def tf_rows(op, problem, *slots):
     """A row step in a `tf.function`, with repeats summed as in TensorFlow's own optimizers."""
     if not tf:
         return None
-    table, call = _bound(op, state, op.numbers)
-    target = tf.constant(target)
+    state = [np.full(problem.shapes[0], x, np.float32) for x in (1, *slots)]
+    (table, call), target = _bound(op, state, op.numbers), tf.constant(problem.target)
 
     @tf.function(autograph=False)
     def step(ids):
-        distinct, positions = tf.unique(ids)
-        grad = tf.gather(table, ids) - target
+        (distinct, positions), rows = tf.unique(ids), tf.gather(table, ids)
+        grad = target if problem.given else rows - target
         call(
             indices=distinct, grad=tf.math.unsorted_segment_sum(grad, positions, tf.size(distinct))
         )
+        return rows if problem.given else None
 
-    return _cycling(step, [(tf.constant(x),) for x in ids], table.numpy)
+    return _cycling(step, [(tf.constant(x),) for x in problem.batches], table.numpy)
 
 
 def tf_tree(name, learning_rate, params, grads):
@@ -114,54 +89,62 @@ def tf_tree(name, learning_rate, params, grads):
 
 
 def _tensor(x):
-    return torch.tensor(x, device="cuda" if ON_GPU else "cpu")
+    return torch.tensor(x, device="cpu" if ON_CPU else "cuda")
 
 
 def torch_fused(name, var, grad, **options):
-    """A step of `torch.optim`, with its fused kernel."""
-    if not torch or (ON_GPU and name == "Adagrad"):
+    """A step of `torch.optim`, with its fused kernel, which Adagrad may have only for a CPU."""
+    if not torch:
         return None
     param = _tensor(var)
     param.grad = _tensor(grad)
-    return _cycling(getattr(torch.optim, name)([param], fused=True, **options).step, [()], None)
+    kernel = "fused" if ON_CPU or name != "Adagrad" else "foreach"
+    optimizer = getattr(torch.optim, name)([param], **{kernel: True}, **options)
+    return _cycling(optimizer.step, [()], None)
 
 
-def torch_rows(name, table, target, ids, agrees=True, **options):
+def _backward(problem):
+    """A function that sends the problem's gradient back from the looked-up rows."""
+    target = _tensor(problem.target.reshape(len(problem.target), -1))
+    return lambda rows: rows.backward(target if problem.given else rows.detach() - target)
+
+
+def torch_rows(name, problem, agrees=True, **options):
     """A row step of `torch.optim` on the sparse gradient of an embedding."""
     if not torch:
         return None
     torch.sparse.check_sparse_tensor_invariants.disable()
-    table, target = (_tensor(x.reshape(len(x), -1)) for x in (table, target))
+    (shape,), backward = problem.shapes, _backward(problem)
+    table = _tensor(np.ones(shape, np.float32).reshape(shape[0], -1))
     optimizer = getattr(torch.optim, name)([table.requires_grad_()], **options)
 
     def step(ids):
         optimizer.zero_grad()
-        rows = torch.nn.functional.embedding(ids, table, sparse=True)
-        rows.backward(rows.detach() - target)
+        backward(torch.nn.functional.embedding(ids, table, sparse=True))
         optimizer.step()
 
     result = (lambda: table.detach().cpu().numpy()) if agrees else None
-    return _cycling(step, [(_tensor(np.int64(x)),) for x in ids], result)
+    return _cycling(step, [(_tensor(np.int64(x)),) for x in problem.batches], result)
 
 
-def fbgemm_rows(name, table, target, ids, accumulator, **options):
-    """A row step of FBGEMM's fused embedding, with one id in each bag. It has no scalar rows."""
-    if not fbgemm or table.ndim == 1:
+def fbgemm_rows(name, problem, learning_rate, accumulator):
+    """FBGEMM's batched tables, which its backward pass updates. It has no scalar rows."""
+    if not fbgemm or len(problem.shapes[0]) == 1:
         return None
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 
+    where = training.EmbeddingLocation.HOST, training.ComputeDevice.CPU
     embedding = training.SplitTableBatchedEmbeddingBagsCodegen(
-        [(*table.shape, training.EmbeddingLocation.HOST, training.ComputeDevice.CPU)],
+        [(*shape, *where) for shape in problem.shapes],
         optimizer=training.OptimType[name],
-        **options,
+        learning_rate=learning_rate,
     )
-    (weights,), ((slot,),) = embedding.split_embedding_weights(), embedding.split_optimizer_states()
-    weights.copy_(torch.from_numpy(table))
-    slot.fill_(accumulator)
-    target, offsets = _tensor(target), torch.arange(len(target) + 1)
-
-    def step(ids):
-        rows = embedding(ids, offsets)
-        rows.backward(rows.detach() - target)  # This also updates the table.
-
-    return _cycling(step, [(_tensor(np.int64(x)),) for x in ids], weights.numpy)
+    tables, backward = embedding.split_embedding_weights(), _backward(problem)
+    for table, (slot,) in zip(tables, embedding.split_optimizer_states(), strict=True):
+        table.fill_(1)
+        slot.fill_(accumulator)
+    batches = [
+        (_tensor(np.int64(ids)), _tensor(np.cumsum(np.r_[0, lengths], dtype=np.int64)))
+        for ids, lengths in map(problem.ragged, problem.batches)
+    ]
+    return _cycling(lambda *batch: backward(embedding(*batch)), batches, tables[0].numpy)

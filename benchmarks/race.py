@@ -4,13 +4,13 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-US, BASELINE = "jaxapply", "version 0.1"
+US = "jaxapply"
+ON_CPU = jax.default_backend() == "cpu"
 
 
 @dataclass
@@ -19,7 +19,6 @@ class Settings:
 
     rounds: int = 9
     scale: int = 1
-    baseline: ModuleType | None = None
 
     def size(self, full):
         return max(full // self.scale, 8)
@@ -28,12 +27,22 @@ class Settings:
 settings = Settings()
 
 
+def _wait_for_jax():
+    """An accelerator works in order, so it has done everything when it has done one more thing."""
+    jnp.zeros(()).block_until_ready()
+
+
 @dataclass
 class Contender:
-    """`step()` takes a step and waits for it. `result()` is given if the formula is ours."""
+    """`step()` takes so many `steps`. `result()` is given if the formula is ours.
+
+    On a CPU, `step()` returns when it is done. An accelerator may run behind until `wait()`.
+    """
 
     step: Callable
     result: Callable | None = None
+    wait: Callable = _wait_for_jax
+    steps: int = 1
     compiles: bool = False
 
 
@@ -60,18 +69,27 @@ def values(shape, dtype=np.float32, seed=0):
     return np.tile(pattern.astype(dtype), size // 4099 + 1)[:size].reshape(shape)
 
 
-def jitted(function, state, *operands, batches=((),), donate=True, agrees=True):
-    """A JAX contender: `state = function(state, *operands, *batch)`, with each batch in turn."""
-    function = jax.jit(function, donate_argnums=0 if donate else ())
+def jitted(
+    function, state, *operands, batches=((),), has_aux=False, steps=1, donate=True, agrees=True
+):
+    """A JAX contender: `state = function(state, *operands, *batch)`, with each batch in turn.
+
+    With `has_aux`, the function returns the state and something else.
+    """
+    function = jax.jit(function, donate_argnums=0 if donate else (), keep_unused=True)
     state = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.array(x), state)
     operands, batches = jax.device_put((operands, batches))
     batches = itertools.cycle(batches)
 
     def step():
         nonlocal state
-        state = jax.block_until_ready(function(state, *operands, *next(batches)))
+        results = function(state, *operands, *next(batches))
+        state = results[0] if has_aux else results
+        if ON_CPU:
+            jax.block_until_ready(results)
 
-    return Contender(step, (lambda: jax.tree.leaves(state)[0]) if agrees else None)
+    result = (lambda: jax.tree.leaves(state)[0]) if agrees else None
+    return Contender(step, result, lambda: jax.block_until_ready(state), steps)
 
 
 def compiling(function, state, *operands):
@@ -91,18 +109,18 @@ def race(work, contenders):
         rounds, calls = min(settings.rounds, 3), dict.fromkeys(contenders, 1)
     else:
         _compare_first_steps(work, contenders)
-        rounds, calls = settings.rounds, {name: _calls(x.step) for name, x in contenders.items()}
+        rounds, calls = settings.rounds, {name: _calls(x) for name, x in contenders.items()}
     seconds = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
-            seconds[name].append(_seconds(contender.step, calls[name]))
+            seconds[name].append(_seconds(contender, calls[name]) / contender.steps)
     return Race(work, seconds)
 
 
 def _compare_first_steps(work, contenders):
     samples = {}
     for name, contender in contenders.items():
-        contender.step()
+        _seconds(contender, 1)
         if contender.result:
             result = np.asarray(contender.result()).ravel()
             samples[name] = result[:: result.size // 2**20 | 1].astype(np.float32)
@@ -112,13 +130,16 @@ def _compare_first_steps(work, contenders):
             )
 
 
-def _calls(step):
+def _calls(contender):
     """A turn lasts long enough for the last contender's spinning threads not to matter."""
-    return int(0.05 / settings.scale / min(_seconds(step, 1) for _ in range(2))) + 1
+    turn, seconds = 0.05 / settings.scale, _seconds(contender, 1)
+    return 1 if seconds > 2 * turn else int(turn / min(seconds, _seconds(contender, 1))) + 1
 
 
-def _seconds(step, calls):
+def _seconds(contender, calls):
     start = time.perf_counter()
     for _ in range(calls):
-        step()
+        contender.step()
+    if not ON_CPU:
+        contender.wait()
     return (time.perf_counter() - start) / calls

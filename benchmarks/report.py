@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 from . import peers
-from .race import settings
+from .race import ON_CPU, settings
 
 # The chart's bars: a label, the race, and the peer.
 HEADLINES = [
@@ -23,7 +23,9 @@ HEADLINES = [
     ("Adam, against the fused kernel", "dense: ApplyAdam", "PyTorch"),
     ("Adagrad on embedding rows", "rows: Adagrad, embedding", "PyTorch"),
     ("Adagrad on embedding rows", "rows: Adagrad, embedding", "FBGEMM"),
-    ("Row-wise Adagrad", "variants: rowwise_adagrad, embedding", "FBGEMM"),
+    ("The same, gradient given", "rows: Adagrad, embedding, gradient given", "FBGEMM"),
+    ("Row-wise Adagrad", "rows: rowwise_adagrad, embedding", "FBGEMM"),
+    ("26 tables with bags", "variants: 26 tables with bags, gradient given", "FBGEMM"),
     ("AdamW through apply_gradients", "apply_gradients: optax.adamw", "Optax"),
     ("AdamW on a 196-leaf model", "tree: optax.adamw, step", "Optax"),
 ]
@@ -34,7 +36,7 @@ def machine():
     info = Path("/proc/cpuinfo")
     model = re.search("model name.*: (.*)", info.read_text()) if info.exists() else None
     cpu = f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
-    hardware = cpu if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
+    hardware = cpu if ON_CPU else jax.devices()[0].device_kind
     versions = [f"{name} {version(name)}" for name in ("jax", "optax")]
     versions += [
         f"{x.__name__} {x.__version__}" for x in (peers.tf, peers.torch, peers.fbgemm) if x
@@ -56,7 +58,8 @@ def table(races):
         if peer not in race.seconds:
             return ""
         low, middle, high = race.speed(peer)
-        return f"**{middle:.2f}** ({low:.2f} to {high:.2f})"
+        form = ".3f" if middle < 0.2 else ".2f" if middle < 20 else ".0f"
+        return f"**{middle:{form}}** ({low:{form}} to {high:{form}})"
 
     columns = {"Work": lambda race: race.work, "Time": lambda race: _duration(race.median())}
     columns |= {f"Speed over {x}": lambda race, x=x: cell(race, x) for x in _rivals(races)}

@@ -1,6 +1,6 @@
-"""Row steps and sparse ops on big tables. Each batch has new ids."""
+"""Dense training steps under `ja.sparse`, and sparse ops, on big tables."""
 
-from functools import cache, partial
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,189 +11,221 @@ import jaxapply as ja
 
 from . import peers
 from .ops import NUMBERS, Op
-from .race import BASELINE, US, compiling, jitted, settings, values
-from .transforms import in_two_calls
+from .problems import LAYOUTS, Bags, Problem
+from .race import US, compiling, settings, values
 
-# The table's shape and the number of ids in a batch.
-LAYOUTS = {"embedding": ((10**6, 64), 8192), "wide": ((2**24,), 160_000)}
 RATE, ACCUMULATOR = NUMBERS["lr"], 0.1
+ADAGRAD, ADAMW = optax.adagrad(RATE, ACCUMULATOR), optax.adamw(0.01, weight_decay=0.01)
+HEIGHTS = np.geomspace(10**6, 10, 26).round().astype(int).tolist()
+BY_HAND, UNDECORATED = "`select_rows`", "undecorated"
 
 
-@cache
-def _ids(height, count, pattern):
-    """Enough batches that their rows have left the cache when the first comes round again."""
-    random, shape = np.random.default_rng(0), (np.clip(2**22 // count, 4, 256), count)
-    first = random.integers(height, size=(shape[0], 1))
-    ids = {
-        # A hash spreads the frequent ids over the table.
-        "Zipf": lambda: np.uint64(random.zipf(1.1, shape)) * np.uint64(2654435761),
-        "random": lambda: random.integers(height, size=shape),
-        "sorted": lambda: np.sort(random.integers(height, size=shape)),
-        "strided": lambda: first + 64 * np.arange(count),
-        "equal": lambda: np.broadcast_to(first, shape),
-    }[pattern]()
-    return list(np.int32(ids % height))
-
-
-class Problem:
-    """A table of ones, batches of ids, and a target for each looked-up row."""
-
-    def __init__(self, layout, pattern="Zipf", taller=1, more_ids=1):
-        (height, *row), count = LAYOUTS[layout]
-        self.shape = taller * settings.size(height), *row
-        self.ids = _ids(self.shape[0], more_ids * settings.size(count), pattern)
-        self.target = values((len(self.ids[0]), *row))
-
-    def full(self, value):
-        return np.full(self.shape, value, np.float32)
-
-    def contender(self, step, tx, dtype=jnp.float32, agrees=True):
-        table, batches = jnp.ones(self.shape, dtype), [(x,) for x in self.ids]
-        state, target = (table, jax.jit(tx.init)(table)), self.target.astype(dtype)
-        return jitted(partial(step, tx), state, target, batches=batches, agrees=agrees)
-
-
-def _loss(tables, target, ids):
-    errors = jax.tree.map(lambda table, ids: jnp.square(table[ids] - target).sum(), tables, ids)
-    return sum(jax.tree.leaves(errors)) / 2
-
-
-def _on_rows(tx, state, target, ids, library=ja, catch_up=False):
-    params, opt_state = state
-    rows = library.select_rows(params, ids, *[opt_state] * catch_up)
-    grads = jax.grad(_loss)(rows.params, target, rows.ids)
-    return library.update_rows(tx, grads, opt_state, params, rows)
-
-
-def _dense(tx, state, target, ids):
-    return in_two_calls(tx, state, jax.grad(_loss)(state[0], target, ids))
+def _race(build, layout, **options):
+    return lambda: build(Problem(*LAYOUTS[layout], **options))
 
 
 def _adagrad(problem):
-    table, data = problem.full(1), (problem.target, problem.ids)
     return {
-        US: problem.contender(_on_rows, ja.adagrad(RATE, ACCUMULATOR)),
-        "TensorFlow": peers.tf_rows(
-            Op("SparseApplyAdagrad"), [table, problem.full(ACCUMULATOR)], *data
-        ),
+        US: problem.sparse(ADAGRAD),
+        "TensorFlow": peers.tf_rows(Op("SparseApplyAdagrad"), problem, ACCUMULATOR),
         "PyTorch": peers.torch_rows(
-            "Adagrad", table, *data, lr=RATE, initial_accumulator_value=ACCUMULATOR
+            "Adagrad", problem, lr=RATE, initial_accumulator_value=ACCUMULATOR
         ),
-        "FBGEMM": peers.fbgemm_rows("EXACT_ADAGRAD", table, *data, ACCUMULATOR, learning_rate=RATE),
-        "dense Optax": problem.contender(_dense, optax.adagrad(RATE, ACCUMULATOR)),
-    }
-
-
-def _ftrl(problem):
-    op, state = Op("SparseApplyFtrl"), [problem.full(x) for x in (1, ACCUMULATOR, 0)]
-    tx = ja.ftrl(RATE, initial_accumulator_value=ACCUMULATOR, l1=NUMBERS["l1"], l2=NUMBERS["l2"])
-    return {
-        US: problem.contender(_on_rows, tx),
-        "TensorFlow": peers.tf_rows(op, state, problem.target, problem.ids),
-    }
-
-
-def _adam(problem):
-    tx, old = optax.adam(RATE), settings.baseline
-    return {
-        US: problem.contender(_on_rows, tx),
-        "PyTorch": peers.torch_rows(
-            "SparseAdam", problem.full(1), problem.target, problem.ids, agrees=False, lr=RATE
-        ),
-        BASELINE: old and problem.contender(partial(_on_rows, library=old), tx),
-    }
-
-
-def _race(build, layout):
-    return lambda: build(Problem(layout))
-
-
-def rows():
-    """Row steps on Zipf ids: lookup, gradient and update"""
-    for name, build in ("Adagrad", _adagrad), ("FTRL", _ftrl), ("optax.adam", _adam):
-        for layout in LAYOUTS:
-            yield f"{name}, {layout}", _race(build, layout)
-
-
-def _bfloat16(problem):
-    tx = ja.adagrad(RATE)
-    return {
-        US: problem.contender(_on_rows, tx, jnp.bfloat16, agrees=False),
-        "float32": problem.contender(_on_rows, tx, agrees=False),
+        "FBGEMM": peers.fbgemm_rows("EXACT_ADAGRAD", problem, RATE, ACCUMULATOR),
+        BY_HAND: problem.by_hand(ADAGRAD),
+        UNDECORATED: problem.dense(ADAGRAD),
     }
 
 
 def _rowwise(problem):
-    data = problem.full(1), problem.target, problem.ids
+    tx = ja.rowwise_adagrad(RATE, ACCUMULATOR)
     return {
-        US: problem.contender(_on_rows, ja.rowwise_adagrad(RATE, ACCUMULATOR)),
-        "FBGEMM": peers.fbgemm_rows(
-            "EXACT_ROWWISE_ADAGRAD", *data, ACCUMULATOR, learning_rate=RATE
-        ),
+        US: problem.sparse(tx),
+        "FBGEMM": peers.fbgemm_rows("EXACT_ROWWISE_ADAGRAD", problem, RATE, ACCUMULATOR),
+        BY_HAND: problem.by_hand(tx),
     }
 
 
-def _caught_up(problem):
-    """Results are not compared: lazy Adam has no decay, and our idle rows lag until settled."""
-    tx, decay = ja.adam(1e-3), {"weight_decay": 0.1}
+def _ftrl(problem):
+    tx = ja.ftrl(RATE, initial_accumulator_value=ACCUMULATOR, l1=NUMBERS["l1"], l2=NUMBERS["l2"])
     return {
-        US: problem.contender(partial(_on_rows, catch_up=True), ja.catch_up(tx, **decay)),
-        "lazy Adam": problem.contender(_on_rows, tx, agrees=False),
-        "dense Optax": problem.contender(_dense, optax.adamw(1e-3, **decay), agrees=False),
+        US: problem.sparse(ja.lazy(tx)),  # A dense step would set the unused rows to 0.
+        "TensorFlow": peers.tf_rows(Op("SparseApplyFtrl"), problem, ACCUMULATOR, 0),
+        BY_HAND: problem.by_hand(tx),
     }
+
+
+def _lazy_adam(problem):
+    tx = optax.adam(RATE)
+    return {
+        US: problem.sparse(ja.lazy(tx)),
+        # It adds epsilon before it corrects the bias, which shows where a gradient is small.
+        "PyTorch": peers.torch_rows("SparseAdam", problem, agrees=False, lr=RATE),
+        BY_HAND: problem.by_hand(tx),
+    }
+
+
+def rows():
+    """One step a call under `sparse`, on Zipf ids"""
+    for name, build in ("Adagrad", _adagrad), ("rowwise_adagrad", _rowwise):
+        yield f"{name}, embedding", _race(build, "embedding")
+        yield f"{name}, embedding, gradient given", _race(build, "embedding", given=True)
+    yield "Adagrad, wide", _race(_adagrad, "wide")
+    for name, build in ("FTRL", _ftrl), ("lazy Adam", _lazy_adam):
+        for layout in LAYOUTS:
+            yield f"{name}, {layout}", _race(build, layout)
 
 
 def variants():
-    """Other row steps on Zipf ids"""
-    yield "rowwise_adagrad, embedding", _race(_rowwise, "embedding")
-    yield "catch_up AdamW, embedding", _race(_caught_up, "embedding")
+    """Other Adagrad steps under `sparse`"""
+
+    def bags():
+        problem = Bags(HEIGHTS, width=64, examples=512, longest=20)
+        return {
+            US: problem.sparse(ADAGRAD),
+            "FBGEMM": peers.fbgemm_rows("EXACT_ADAGRAD", problem, RATE, ACCUMULATOR),
+        }
+
+    def bfloat16(problem):
+        return {
+            US: problem.sparse(ADAGRAD, dtype=jnp.bfloat16, agrees=False),
+            "float32": problem.sparse(ADAGRAD, agrees=False),
+        }
+
+    yield "26 tables with bags, gradient given", bags
     for layout in LAYOUTS:
-        yield f"bfloat16 Adagrad, {layout}", _race(_bfloat16, layout)
+        yield f"bfloat16, {layout}", _race(bfloat16, layout)
+
+
+def adamw():
+    """A step of `optax.adamw` with dense results, on the embedding"""
+
+    def in_a_scan(problem):
+        options = {"scanned": settings.size(500), "agrees": False}
+        return {
+            US: problem.sparse(ADAMW, **options),
+            "a lazy step": problem.sparse(ja.lazy(ADAMW), **options),
+            "dense Optax": problem.dense(ADAMW, agrees=False),
+        }
+
+    def caught_up(problem):
+        return {
+            US: problem.sparse(ja.catch_up(ADAMW)),
+            "a lazy step": problem.sparse(ja.lazy(ADAMW)),
+            "dense Optax": problem.dense(ADAMW),
+            BY_HAND: problem.by_hand(ja.catch_up(ADAMW), catches_up=True),
+        }
+
+    yield "in a scan of 500", _race(in_a_scan, "embedding")
+    yield "through catch_up", _race(caught_up, "embedding")
+
+
+def _adagrad_alone(problem):
+    return problem.sparse(ADAGRAD, agrees=False)
+
+
+def _only_adding(problem):
+    """Visits the rows that Adagrad does and computes next to nothing, so it times cache misses."""
+
+    def step(state, target, ids):
+        return jax.tree.map(lambda x: ja.scatter_add(x, ids, target), state), None
+
+    return problem.contender(
+        step, partial(jax.tree.map, jnp.zeros_like), problem.batches, agrees=False
+    )
 
 
 def scaling():
-    """Adagrad row steps against the same step on random ids"""
+    """Adagrad under `sparse`, against the same step on the usual table and as many random ids"""
 
-    def build(layout, change):
-        problems = Problem(layout, **{"pattern": "random"} | change), Problem(layout, "random")
-        ours, plain = (x.contender(_on_rows, ja.adagrad(RATE), agrees=False) for x in problems)
-        return {US: ours, "random ids": plain}
+    def build(layout, taller=1, more=1, pattern="random", contender=_adagrad_alone):
+        (height, *row), count = LAYOUTS[layout]
+        return {
+            US: contender(Problem((taller * height, *row), more * count, pattern)),
+            "the usual step": contender(Problem(*LAYOUTS[layout], "random")),
+        }
 
-    changes = {"table 4 times taller": {"taller": 4}, "10 times the ids": {"more_ids": 10}}
+    changes = {
+        "10 times the ids": {"more": 10},
+        "10 times as tall": {"taller": 10},
+        "10 times as tall, only adding": {"taller": 10, "contender": _only_adding},
+    }
     changes |= {f"{x} ids": {"pattern": x} for x in ("strided", "sorted", "equal")}
     for layout in LAYOUTS:
         for name, change in changes.items():
-            yield f"{layout}, {name}", partial(build, layout, change)
+            yield f"{layout}, {name}", partial(build, layout, **change)
 
 
-def tables():
-    """Tracing and compiling one step for 26 tables of 10 to 10^7 rows"""
+def shares():
+    """Small tables and large shares of them, on random ids"""
 
-    def build(tx):
-        heights = np.geomspace(10, 10**7, 26).astype(int)
-        params = [jax.ShapeDtypeStruct((n, 16), jnp.float32) for n in heights]
-        ids = [np.zeros(2048, np.int32)] * len(params)
-        arguments = (params, jax.eval_shape(tx.init, params)), values((2048, 16)), ids
+    def build(tx, scanned, shape, count):
+        problem = Problem(shape, count, "random")
         return {
-            US: compiling(partial(_on_rows, tx), *arguments),
-            "dense Optax": compiling(partial(_dense, tx), *arguments),
+            US: problem.sparse(tx, scanned=scanned),
+            UNDECORATED: problem.dense(tx, scanned=scanned),
         }
 
-    yield "optax.adam", partial(build, optax.adam(RATE))
+    few = [((10, 64), 256), ((1000, 64), 256), ((10**4, 64), 2048), ((10**5, 64), 32_768)]
+    more = [((10, 64), 8), ((1000, 64), 32), ((1000, 64), 8192), ((10**4, 64), 256)]
+    more += [((10**4, 64), 8192), ((10**5, 64), 8192), ((10**5, 64), 10**5)]
+    more += [((10**6,), count) for count in (10**4, 10**5, 10**6)]
+    for name, tx, scanned, sizes in [
+        ("Adagrad", ADAGRAD, None, sorted(few + more)),
+        ("AdamW through catch_up", ja.catch_up(ADAMW), None, few),
+        ("AdamW in a scan of 10", ADAMW, 10, few),
+    ]:
+        for shape, count in sizes:
+            work = f"{name}, {' x '.join(f'{n:,}' for n in shape)}, {count:,} ids"
+            yield work, partial(build, tx, scanned, shape, count)
 
 
-def _in_sequence(name, problem):
-    op = Op(name)
-    inputs = op.inputs(problem.shape, grad_shape=problem.target.shape)
-    return {
-        US: op.contender(ja, *inputs, batches=[(x,) for x in problem.ids]),
-        # TensorFlow's Adagrad gives the repeats of an id to threads that race.
-        "TensorFlow": peers.tf_op(op, *inputs, problem.ids, agrees=name != "SparseApplyAdagrad"),
-    }
+def _model_step(tx, state, target, ids):
+    def loss(params):
+        features = zip(params["tables"], ids, strict=True)
+        x = sum(table[column] for table, column in features)
+        return jnp.square(x - target).sum() + sum((x @ w).sum() for w in params["dense"])
+
+    updates, opt_state = tx.update(jax.grad(loss)(state[0]), state[1], state[0])
+    return optax.apply_updates(state[0], updates), opt_state
+
+
+def compiles():
+    """Tracing and compiling a step under `sparse`"""
+
+    def build(tx, plain, heights, leaves):
+        like = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
+        params = {"tables": [like((n, 16)) for n in heights], "dense": [like((16, 8))] * leaves}
+        batch = values((2048, 16)), [np.zeros(2048, np.int32)] * len(heights)
+
+        def contender(tx, decorate=lambda step: step):
+            state = params, jax.eval_shape(tx.init, params)
+            return compiling(decorate(partial(_model_step, tx)), state, *batch)
+
+        return {
+            US: contender(tx, ja.sparse),
+            UNDECORATED: contender(tx),
+            "dense Optax": plain and contender(plain),
+        }
+
+    for name, *optimizers in ("Adagrad", ADAGRAD, None), ("catch_up", ja.catch_up(ADAMW), ADAMW):
+        yield f"{name}, one table", partial(build, *optimizers, HEIGHTS[:1], 0)
+        yield f"{name}, 26 tables", partial(build, *optimizers, HEIGHTS, 0)
+        yield f"{name}, a table and 100 dense leaves", partial(build, *optimizers, HEIGHTS[:1], 100)
 
 
 def sparse():
     """Sparse ops on Zipf ids, duplicates in sequence"""
+
+    def build(name, problem):
+        op = Op(name)
+        inputs = op.inputs(problem.shapes[0], grad_shape=problem.target.shape)
+        agrees = name != "SparseApplyAdagrad"  # TensorFlow gives an id's repeats to racing threads.
+        return {
+            US: op.contender(*inputs, batches=[(x,) for x in problem.batches]),
+            "TensorFlow": peers.tf_op(op, *inputs, problem.batches, agrees=agrees),
+        }
+
     for name in "SparseApplyAdagrad", "SparseApplyFtrl":
         for layout in LAYOUTS:
-            yield f"{name}, {layout}", _race(partial(_in_sequence, name), layout)
+            yield f"{name}, {layout}", _race(partial(build, name), layout)

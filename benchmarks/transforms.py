@@ -9,7 +9,7 @@ import optax
 import jaxapply as ja
 
 from . import peers
-from .race import BASELINE, US, compiling, jitted, settings, values
+from .race import US, compiling, jitted, settings, values
 
 RATE = 0.01
 OPTIMIZERS = {
@@ -67,12 +67,9 @@ def two_calls():
 
     def build(name):
         arrays = _one_leaf()
-
-        def ours(library):
-            return library and _stepping(in_two_calls, getattr(library, name)(RATE), *arrays)
-
+        ours = _stepping(in_two_calls, getattr(ja, name)(RATE), *arrays)
         namesake = _stepping(in_two_calls, NAMESAKES[name], *arrays, agrees=name != "adadelta")
-        return {US: ours(ja), "Optax": namesake, BASELINE: ours(settings.baseline)}
+        return {US: ours, "Optax": namesake}
 
     for name in NAMESAKES:
         yield name, partial(build, name)
