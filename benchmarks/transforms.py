@@ -82,8 +82,8 @@ def rounding():
         key = jax.random.fold_in(jax.random.key(0), optax.tree.get(state[1], "count"))
         return ja.apply_gradients(tx, grads, state[1], state[0], rounding_key=key)
 
-    def build(half, full):
-        arrays = _one_leaf()
+    def build(half, full, shape=-1):
+        arrays = [x.reshape(shape) for x in _one_leaf()]
         return {
             US: _stepping(rounded, half, *(x.astype(jnp.bfloat16) for x in arrays)),
             "float32": _stepping(in_one_call, full, *arrays, agrees=False),
@@ -91,6 +91,7 @@ def rounding():
 
     adam, adamw = OPTIMIZERS["ja.adam"], OPTIMIZERS["optax.adamw"]
     yield "ja.adam", partial(build, adam, adam)
+    yield "ja.adam, a matrix", partial(build, adam, adam, (settings.size(4096), -1))
     yield "ja.adam, bfloat16 slots", partial(build, ja.adam(RATE, state_dtype=jnp.bfloat16), adam)
     yield "optax.adamw", partial(build, adamw, adamw)
 
