@@ -57,7 +57,7 @@ def from_tensorflow(
             knows of. A loaded optimizer has forgotten them. It is read as in `from_keras_config`,
             and a pattern may also match a variable's name.
         catch_up: Whether to wrap the transform in `catch_up`, so that row steps continue a dense
-            run of Adam, AdamW, SGD, momentum, RMSprop or Adagrad.
+            run. An optimizer whose unused rows cannot catch up is refused.
 
     Raises:
         TypeError: The optimizer is unknown or overrides its step, or a leaf is not a variable.

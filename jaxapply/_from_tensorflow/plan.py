@@ -9,6 +9,7 @@ import jax
 import optax
 
 from .._core import checks
+from .._core.transform import Transform
 from .._core.types import ScalarOrSchedule, Tree
 from .._rows import catch_up
 from . import table
@@ -60,10 +61,6 @@ class Plan:
                 "divide the gradients by it"
             )
             raise ValueError(refusal(self.op, name, wanted, received, remedy))
-        if self.catches_up and (self.averages or self.cycle > 1):
-            wanted = "be used without `use_ema` and `gradient_accumulation_steps`"
-            remedy = "Leave `catch_up` out, and take dense steps with `apply_gradients`"
-            raise ValueError(refusal(self.op, "catch_up", wanted, True, remedy))
 
     @property
     def averages(self) -> bool:
@@ -95,7 +92,9 @@ class Plan:
         step = self.recipe.factory(learning_rate=rate, **self.arguments)
         applies = not self.decays or any(self.decays.values())
         weight_decay = (applies and self.settings.get("weight_decay")) or 0.0
-        if self.catches_up:
+        # `catch_up` goes inside the clipping if it can, since stored states have it there.
+        inside = isinstance(step, Transform) and self.cycle == 1 and not self.averages
+        if self.catches_up and inside:
             step = tx = self._catching_up(step, weight_decay, carry)
         else:
             tx = _carrying(step, carry)
@@ -108,7 +107,8 @@ class Plan:
             tx = _carrying(accumulate(self.op, tx, self.cycle), carry)
         if self.averages:
             tx = _carrying(self._averaging(tx), carry)
-        return tx if tx is step else in_float32(self.op, tx)
+        tx = tx if tx is step else in_float32(self.op, tx)
+        return catch_up(tx) if self.catches_up and not inside else tx
 
     def _mask(self, params: Tree) -> Tree:
         return mask_for(self.op, params, self.decays, self.excluded)

@@ -179,12 +179,6 @@ def test_the_average_is_found_by_name_and_leaves_alone_what_has_no_gradient():
     assert optax.tree.get(state, "average") == {"w": 0.75 * 0.5, "frozen": 1, "n": 7}
 
 
-@pytest.mark.parametrize("option", [dict(use_ema=True), dict(gradient_accumulation_steps=2)])
-def test_cycles_cannot_catch_up(option):
-    with pytest.raises(ValueError, match="`catch_up` must be used without `use_ema`"):
-        ja.from_keras_config(entry("Adam", **option), catch_up=True)
-
-
 @pytest.mark.parametrize("config", [entry("Adafactor"), entry("Lamb"), entry("SGD", use_ema=True)])
 def test_params_are_needed(config):
     tx = ja.from_keras_config(config)
