@@ -45,8 +45,12 @@ def sums(values: Array, places: Array, room: int) -> Array:
     The shape of `values` starts with that of `places`, in which -1 adds to no row.
     """
     dtype = wide(values.dtype) if jnp.issubdtype(values.dtype, jnp.floating) else values.dtype
-    zeros = jnp.zeros((room, *values.shape[places.ndim :]), dtype)
-    return written(by_columns(zeros, values), (places,), values.astype(dtype), "add")
+
+    def plain(values: Array, places: Array) -> Array:
+        zeros = jnp.zeros((room, *values.shape[places.ndim :]), dtype)
+        return written(by_columns(zeros, values), (places,), values, "add")
+
+    return _native.sums(plain, values.astype(dtype), places)
 
 
 @jax.jit

@@ -7,10 +7,12 @@ else. This package knows jaxprs, and nothing of optimizers.
     moves         the ways to read and write rows, which a jaxpr has as equations of their own
     graph         which values of the jaxpr a loop can compute, by the list in `operations`
     fusion        groups its results into loops
+    terms         finds the sums of rows that a loop can add up as it goes
     calls         turns a group into a `program`, and a custom call
     elementwise   a program, as vector instructions
-    loops         the dense and row loops around those
-    hashing       the loop that finds distinct ids
+    body          those for some elements, or for a row
+    loops         the dense and row loops around a body
+    hashing       the loops that find distinct ids, and where each lies
     runtime       compiles a loop and runs it on XLA's threads, with `ir` and `abi`
 """
 
@@ -25,10 +27,20 @@ from . import hashing
 from .calls import gathering
 from .fusion import with_loops
 from .graph import Graph
-from .moves import Mask, Put, SomeMove, Take
+from .moves import Mask, Put, SomeMove, Sums, Take
 from .primitive import Rewrite, eager, may_apply, rewritable
 
-__all__ = ["distinct", "eager", "fuse", "fuse_with_extras", "in_order", "mask", "put", "take"]
+__all__ = [
+    "distinct",
+    "eager",
+    "fuse",
+    "fuse_with_extras",
+    "in_order",
+    "mask",
+    "put",
+    "sums",
+    "take",
+]
 
 
 State = TypeVar("State")
@@ -106,6 +118,18 @@ def mask(plain: Callable[[Array, Array], Array], table: Array, ids: Array, rows:
     Under `fuse`, this and what feeds it visit each row once, and skip those outside the table.
     """
     return _moved(lambda x: plain(x.ids, x.rows), Mask(table, ids, rows))
+
+
+def sums(plain: Callable[[Array, Array], Array], values: Array, places: Array) -> Array:
+    """`plain(values, places)`, which must be `Sums`.
+
+    Under `fuse`, each is added up as its row is visited, from whatever the values are made of.
+    """
+
+    def moved(move: Sums) -> list[Array]:
+        return [_moved(lambda x: plain(*x), move)]
+
+    return rewritable("fuse", moved, Sums(values, places), lambda x: with_loops(Graph(x), {}))[0]
 
 
 def _moved(

@@ -1,6 +1,7 @@
 """Turns a part of a graph into a call of a loop."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -8,11 +9,14 @@ import jax
 import numpy as np
 
 from .._jaxpr import Equation, Var, opened, shape
-from . import loops
+from . import hashing, loops
 from .graph import Graph
-from .moves import Mask, Put, Take
+from .moves import Mask, Put, Sums, Take
 from .operations import dtype, has_rows, width
 from .program import Node, Program
+from .terms import Total
+
+_CACHED = 2**18  # The elements of a table whose rows a loop need not request ahead.
 
 
 def gathering(jaxpr: Any) -> Callable[..., Any] | None:
@@ -31,19 +35,26 @@ class LoopCall:
     """
 
     def __init__(
-        self, graph: Graph, replaced: Mapping[Var, Var | None], cone: Mapping[Var, bool]
+        self,
+        graph: Graph,
+        replaced: Mapping[Var, Var | None],
+        cone: Mapping[Var, bool],
+        totals: Mapping[Var, Total],
     ) -> None:
         self.graph, self.results, self.replaced = graph, list(replaced), replaced
         self.visit = graph.visits.get(self.results[0])
         self.ids = self.visit.ids if self.visit else None
-        self.by_rows = bool(self.ids) or len({shape(x) for x in cone} - {()}) > 1
+        # A dense loop has no rows, so it reads a total that another loop has stored.
+        alone = self.results[0] in totals
+        self.totals = {x: totals[x] for x in cone if x in totals and (alone or self._adds_up(x))}
+        self.by_rows = bool(self.ids or self.totals) or len({shape(x) for x in cone} - {()}) > 1
         self.by_rows |= any(map(graph.repeats_a_row, cone))
         # In the jaxpr's order, so that all the leaves of a model come to the same program.
         self.computed = sorted(filter(cone.get, cone), key=graph.position.__getitem__)
-        self.sources = {x: self._source(x) for x in cone if not cone[x]}
-        self.inputs = list(dict.fromkeys(self.sources.values()))
+        self.inputs: list[tuple[Node, Var]] = []
         # XLA gives a result the memory of an operand, and each result needs an operand of its own.
         self.aliases: dict[int, int] = {}
+        self.sources = {x: self._input(*self._source(x)) for x in cone if not cone[x]}
         readers: list[Var] = []
         for i, (result, old) in enumerate(replaced.items()):
             if visit := graph.visits.get(result):
@@ -54,7 +65,18 @@ class LoopCall:
                 position = self._input(self._node("array", old), old)
             if old is not None:
                 self.aliases[position] = i
-        self.reads = [*filter(None, [self.ids]), *(x for _, x in self.inputs), *readers]
+        self.operands = [*filter(None, [self.ids]), *(x for _, x in self.inputs)]
+        self.operands += [x for total in self.totals.values() for x in total.reads] + readers
+        self.reads = self.operands + [x.places for x in self.totals.values() if x.places]
+
+    def _adds_up(self, var: Var) -> bool:
+        sums = self.graph.move(var, Sums)
+        return bool(sums and self.ids and shape(var)[0] == shape(self.ids)[0])
+
+    def _looks_up(self, take: Take) -> bool:
+        """Whether the ids of `take` lie in a table of this loop, and its own table is small."""
+        ids = self.graph.move(take.ids, Take)
+        return bool(ids and ids.ids is self.ids) and math.prod(shape(take.table)) <= _CACHED
 
     def _node(self, name: str, var: Var, operands: tuple[int, ...] = (), column: int = 0) -> Node:
         # A dense loop has no use for widths, and without them it serves leaves of every shape.
@@ -64,6 +86,11 @@ class LoopCall:
         """How the loop reads a value that it does not compute, and from where."""
         if (take := self.graph.move(var, Take)) and take.ids is self.ids:
             return self._node("table", var), take.table
+        if take and self._looks_up(take):
+            ids = self._input(*self._source(take.ids))
+            return self._node("lookup", var)._replace(ids=ids), take.table
+        if total := self.totals.get(var):
+            return total.node, total.operand
         if shape(var) and shape(var)[0] != shape(self.graph.content(self.results[0]))[0]:
             return self._node("row", var), var
         if self.graph.repeats_a_row(var):
@@ -88,7 +115,7 @@ class LoopCall:
 
     def _program(self) -> Program:
         graph, nodes = self.graph, [node for node, _ in self.inputs]
-        number = {x: self.inputs.index(source) for x, source in self.sources.items()}
+        number = dict(self.sources)
         for var in self.computed:
             name = graph.operations.get(var) or graph.row_operations[var]
             column = graph.maker[var].params["start_indices"][1] if name == "column" else 0
@@ -98,8 +125,8 @@ class LoopCall:
             )
         return Program(tuple(nodes), tuple(number[graph.content(x)] for x in self.results))
 
-    def equation(self, gathered: Mapping[Var, Take], in_order: bool) -> Equation:
-        """The custom call, which comes after XLA has `gathered` other rows from its tables."""
+    def equations(self, earlier: Collection[Var], in_order: bool) -> list[Equation]:
+        """The custom calls. XLA can see that the loop comes after the `earlier` values."""
         program = self._program()
         if isinstance(self.visit, Mask):
             name = loops.rows(program, "gather")
@@ -107,12 +134,17 @@ class LoopCall:
             name = loops.rows(program, "in order" if in_order else "update")
         else:
             name = loops.rows(program, "all") if self.by_rows else loops.dense(program)
-        # Unless it can see from the operands that those reads come first, XLA copies the tables.
-        earlier = [x for x, take in gathered.items() if take.table in self.replaced.values()]
-        operands: list[Any] = [*self.reads, *earlier]
         aliases = tuple((i + bool(self.ids), j) for i, j in self.aliases.items())
-        avals = (tuple(x.aval for x in part) for part in (operands, self.results))
-        return _custom_call(name, *avals, aliases).replace(invars=operands, outvars=self.results)
+        listed = [x for x in self.totals.values() if x.places]
+        return [
+            *(_call(hashing.lists(), [x.places], [x.operand]) for x in listed),
+            _call(name, [*self.operands, *earlier], self.results, aliases),
+        ]
+
+
+def _call(name: str, operands: list[Var], results: list[Var], aliases: Any = ()) -> Equation:
+    avals = (tuple(x.aval for x in part) for part in (operands, results))
+    return _custom_call(name, *avals, aliases).replace(invars=operands, outvars=results)
 
 
 @lru_cache(maxsize=1024)

@@ -13,6 +13,7 @@ from .calls import LoopCall
 from .graph import Graph
 from .moves import Put, Take
 from .operations import dtype
+from .terms import totals
 
 
 def with_loops(
@@ -25,6 +26,7 @@ def with_loops(
     """
     replaced = _replaced(graph, replaces)
     rounds, ready = _schedule(graph, replaced)
+    sums = totals(graph)
 
     def cone(results: Sequence[Var]) -> dict[Var, bool]:
         now = rounds[results[0]]
@@ -38,22 +40,33 @@ def with_loops(
 
     # For a lone dense result XLA makes one pass too, and can fuse it with the code around it.
     calls = [
-        LoopCall(graph, {x: replaced[x] for x in group}, cone(group))
+        LoopCall(graph, {x: replaced[x] for x in group}, cone(group), sums)
         for group in _connected(list(replaced), shared)
         if len(group) > 1 or group[0] in graph.visits
     ]
-    writer = {x: call for call in calls for x in call.results}
-
-    def operands(var: Var) -> Sequence[Var]:
-        return writer[var].reads if var in writer else graph.operands(var)
-
-    needed = set(reachable(graph.outputs, operands)) - set(writer)
-    gathered = {x: y for x, y in graph.moves.items() if x in needed and isinstance(y, Take)}
-    if not calls or (in_order and (gathered or len(calls) > 1)):
+    # A total that XLA needs has a loop of its own, in the place of its equation.
+    stored = {x: LoopCall(graph, {x: None}, {x: False}, sums) for x in sums}
+    writer = {x: call for call in calls for x in call.results} | stored
+    needed = set(
+        reachable(graph.outputs, lambda x: writer[x].reads if x in writer else graph.operands(x))
+    )
+    stored = {x: call for x, call in stored.items() if x in needed}
+    read = {x: [y.table] for x, y in graph.moves.items() if x in needed and isinstance(y, Take)}
+    read |= {x: call.reads for x, call in stored.items()}
+    if not (calls or stored) or (in_order and (read or len(calls) > 1)):
         return None
-    timed = [(ready[x.outvars[0]], x) for x in graph.equations if needed.intersection(x.outvars)]
-    timed += [(rounds[x.results[0]], x.equation(gathered, in_order)) for x in calls]
-    return graph.function([x for _, x in sorted(timed, key=lambda pair: pair[0])])
+    timed = []
+    for equation in graph.equations:
+        if (first := equation.outvars[0]) in stored:
+            timed.append((ready[first], stored[first].equations((), False)))
+        elif first not in writer and needed.intersection(equation.outvars):
+            timed.append((ready[first], [equation]))
+    for call in calls:
+        # Unless XLA can see that other reads of the tables come first, it copies the tables.
+        now, tables = rounds[call.results[0]], set(call.replaced.values())
+        earlier = [x for x in read if ready[x] <= now and not tables.isdisjoint(read[x])]
+        timed.append((now, call.equations(earlier, in_order)))
+    return graph.function([x for _, part in sorted(timed, key=lambda x: x[0]) for x in part])
 
 
 def _replaced(graph: Graph, replaces: Mapping[Var, Var]) -> dict[Var, Var | None]:

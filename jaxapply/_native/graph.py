@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core
 
 from .._jaxpr import Equation, Flat, Var, body, reachable, shape
-from .moves import Mask, Move, Put, SomeMove
+from .moves import Mask, Move, Put, SomeMove, Sums
 from .operations import dtype, has_rows, known_name, operation, row_operation, width
 from .primitive import kind_of, operands_of
 
@@ -38,7 +38,9 @@ class Graph(Flat):
         self.unsigned: dict[Var, int] = {}
         super().__init__(jaxpr, _inside)
         moves = {x: operands_of(y) for x, y in self.maker.items() if kind_of(y) == "move"}
-        self.moves: dict[Var, Move] = {x: y for x, y in moves.items() if has_rows(y.table, y.ids)}
+        self.moves: dict[Var, Move] = {
+            x: y for x, y in moves.items() if isinstance(y, Sums) or has_rows(y.table, y.ids)
+        }
         self.visits = {x: y for x, y in self.moves.items() if isinstance(y, Put | Mask)}
         self.operations = {x: name for x in self.maker if (name := operation(self.maker[x]))}
         possible = {x: name for x in self.maker if (name := row_operation(self.maker[x]))}

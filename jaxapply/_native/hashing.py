@@ -1,9 +1,10 @@
-"""The loop that finds the distinct ids of a batch, with a hash table."""
+"""The loops that find the distinct ids of a batch, with a hash table, and where each one lies."""
 
 from functools import cache
 
+from .body import id_at
 from .ir import Value
-from .runtime import Loop, data, length
+from .runtime import Loop, data, length, size
 
 _AHEAD = 16  # Slots are requested this many ids before they are needed.
 
@@ -61,3 +62,37 @@ def distinct() -> str:
     count = found.load("i64")
     origins.at("i32", count).fill(-1, (room - count) * 4)
     return f.register(lambda f: length(f.operand(0)))
+
+
+@cache
+def lists() -> str:
+    """From the places of some terms, a vector in which `v[v[i] : v[i + 1]]` are those at place `i`.
+
+    It has an element for each term, one for each place, and two more. Terms keep their order, and
+    those with no valid place come last.
+    """
+    f = Loop()
+    places, vector = data(f.operand(0)), data(f.result(0))
+    count = size(f.operand(0))
+    room = length(f.result(0)) - count - 2
+
+    def add(place: Value, amount: Value | int) -> Value:
+        address = vector.at("i32", place)
+        address.store(new := address.load("i32") + amount)
+        return new
+
+    def place_of(term: Value) -> Value:
+        return id_at(places, term).intrinsic("umin", room)
+
+    vector.fill(0, (room + 2) * 4)
+    with f.each(0, count) as term:
+        add(place_of(term), 1)
+    end = f.variable((room + 2).cast("trunc", "i32"))
+    with f.each(0, room + 2) as place:
+        end.store(add(place, end.load("i32")))
+    with f.each(0, count) as step:
+        term = count - 1 - step
+        vector.at("i32", add(place_of(term), -1).cast("zext", "i64")).store(
+            term.cast("trunc", "i32")
+        )
+    return f.register(lambda f: f.integer(1))

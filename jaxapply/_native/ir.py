@@ -42,7 +42,8 @@ class Value:
         if isinstance(number, float):  # LLVM wants the bits of a double, exact in this type.
             rounded = ctypes.c_float(number).value if self.element == "float" else number
             number = "0x" + struct.pack(">d", rounded).hex()
-        name = f"splat ({self.element} {number})" if self.lanes else str(number)
+        repeats = self.lanes and number != "zeroinitializer"
+        name = f"splat ({self.element} {number})" if repeats else str(number)
         return Value(self.function, self.element, name, self.lanes)
 
     def apply(self, instruction: str, other: Any) -> "Value":
@@ -186,20 +187,24 @@ class Function:
             counter.store(index + step)
 
     def in_lanes(
-        self, start: Value | int, stop: Value | int, emit: Callable[[int, Value], None]
+        self,
+        start: Value | int,
+        stop: Value | int,
+        emit: Callable[[int, Value], None],
+        lanes: int = LANES,
     ) -> None:
         """`emit(lanes, index)` over a range, in whole vectors as far as they go."""
         if isinstance(start, int) and isinstance(stop, int):
-            rest = (stop - start) % LANES
+            rest = (stop - start) % lanes
             if stop - rest > start:
-                with self.each(start, stop - rest, LANES) as index:
-                    emit(LANES, index)
+                with self.each(start, stop - rest, lanes) as index:
+                    emit(lanes, index)
             if rest:
                 emit(rest, self.integer(stop - rest))
         else:
-            tail = self.integer(stop) - (self.integer(stop) - start & LANES - 1)
-            with self.each(start, tail, LANES) as index:
-                emit(LANES, index)
+            tail = self.integer(stop) - (self.integer(stop) - start) % lanes
+            with self.each(start, tail, lanes) as index:
+                emit(lanes, index)
             with self.each(tail, stop) as index:
                 emit(1, index)
 

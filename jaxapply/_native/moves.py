@@ -33,5 +33,15 @@ class Mask(NamedTuple):
     rows: Any
 
 
-Move = Take | Put | Mask
+class Sums(NamedTuple):
+    """Rows that are each the sum of the `values` at its place. The result says how many.
+
+    The shape of `values` starts with that of `places`, and a place outside the result is dropped.
+    """
+
+    values: Any
+    places: Any
+
+
+Move = Take | Put | Mask | Sums
 SomeMove = TypeVar("SomeMove", bound=Move)

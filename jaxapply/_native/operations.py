@@ -12,7 +12,7 @@ from . import elementwise
 _PARAMETERS = {"y", "axes", "dimensions", "start_indices", "limit_indices", "strides", "shape"}
 _PARAMETERS |= {"broadcast_dimensions", "new_dtype", "weak_type", "sharding", "out_sharding"}
 _PARAMETERS |= {"out_dtype", "dtype", "dimension", "new_sizes"}
-_WIDEST = 4096  # A loop's running sums would lose accuracy on a longer row.
+WIDEST = 4096  # A loop's running sums would lose accuracy on a longer row or bag.
 
 
 def dtype(var: Var) -> str:
@@ -64,13 +64,14 @@ def operation(equation: Equation) -> str | None:
 def row_operation(equation: Equation) -> str | None:
     """The same for an equation that makes one value of each row, which only a loop at ids knows."""
     name = known_name(equation)
-    if name not in ("reduce_sum", "slice", "squeeze"):
+    if name not in ("reduce_sum", "reduce_or", "reduce_and", "slice", "squeeze"):
         return None
     (x,), (result,) = equation.invars, equation.outvars
     keeps_rows = shape(result) and shape(x)[0] == shape(result)[0]
     if not keeps_rows or 0 in equation.params.get("axes", ()) or width(result) != 1:
         return None
-    if dtype(x) not in ("float32", "float64") or not 0 < width(x) <= _WIDEST:
+    kinds = ("bool",) if name in ("reduce_or", "reduce_and") else ("float32", "float64")
+    if dtype(x) not in kinds or not 0 < width(x) <= WIDEST:
         return None
     if name == "slice":
         return "column" if len(shape(x)) == 2 else None

@@ -4,8 +4,17 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-INPUTS = "scalar", "array", "table", "row", "iota"
-"""How a loop reads an operand: once, in order, at the ids, anew for each row, or by counting."""
+INPUTS = {
+    "scalar": "once",
+    "array": "in order",
+    "table": "at the loop's ids",
+    "lookup": "at the ids in another input, with zeros for one outside it",
+    "row": "anew for each row",
+    "iota": "by counting, with its period as the operand",
+    "sum": "by adding up terms, which the operand lists for each row",
+    "bag": "by adding up runs of terms, whose length and last term are the operand",
+}
+"""How a loop reads each kind of input."""
 
 
 class Node(NamedTuple):
@@ -17,9 +26,12 @@ class Node(NamedTuple):
         width: The elements in each of its rows. An operand with only one is repeated along a row.
         operands: Their positions in the program.
         column: Which one to take, if the name is "column".
-        period: For an "iota" along a row, how long each value lasts and how many there are.
+        period: How long each value lasts and how many there are, for an "iota" along a row. The
+            same for the rows of an "array" that has fewer than the loop, where 0 is for no limit.
         ends: For an "iota" in a dense loop, whether its axis is the first, and whether the last.
         value: That of a "scalar" which is part of the program, as the count of a shift is.
+        ids: For a "lookup", the position of the input that has them.
+        terms: For a "sum" or a "bag", the program that has a row for each term.
     """
 
     name: str
@@ -30,6 +42,8 @@ class Node(NamedTuple):
     period: tuple[int, ...] = ()
     ends: tuple[bool, ...] = ()
     value: int | None = None
+    ids: int = 0
+    terms: "Program | None" = None
 
     @property
     def itemsize(self) -> int:
@@ -41,11 +55,14 @@ class Node(NamedTuple):
 
 
 class Program(NamedTuple):
-    """What a loop computes. The inputs come first, and every node after its operands."""
+    """What a loop computes, with every node after its operands.
+
+    The loop has an operand for each input, and after those for the inputs of each node's `terms`.
+    """
 
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
 
     @property
-    def inputs(self) -> list[Node]:
-        return [x for x in self.nodes if x.name in INPUTS]
+    def inputs(self) -> dict[int, Node]:
+        return {i: x for i, x in enumerate(self.nodes) if x.name in INPUTS}

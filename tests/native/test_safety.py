@@ -118,6 +118,28 @@ def test_sums_and_columns_stay_inside_their_rows(width, at_end):
     assert_array_equal(table, np.arange(width) - np.array([[width - 1], [0], [width - 1]]))
 
 
+@each("at_end", [False, True])
+def test_lists_and_their_sums_stay_inside_their_arrays(at_end):
+    places = fenced(7, np.int32, [2, -1, 0, 3, 2, 2**31 - 1, -(2**31)], at_end)
+    lists, values = fenced(12, np.int32, 99, at_end), fenced((7, 9), "f", np.c_[:7], at_end)
+    call(hashing.lists(), [places], [lists])
+    assert_array_equal(lists, [5, 6, 6, 8, 12, 2, 0, 4, 1, 3, 5, 6])
+    terms = Program((Node("array", "float32", 9),), (0,))
+    program, totals = Program((Node("sum", "float32", 9, terms=terms),), (0,)), fenced((3, 9), "f")
+    call(loops.rows(program, "all"), [lists, values], [totals])
+    assert_array_equal(totals.T, [[2, 0, 4]] * 9)
+
+
+@each("at_end", [False, True])
+def test_a_bag_reads_no_row_outside_the_table(at_end):
+    ids = fenced(6, np.int32, [4, -1, 5, 2**31 - 1, -(2**31), 0], at_end)
+    table, bags = fenced((5, 9), "f", np.c_[1:6], at_end), fenced((2, 9), "f", 0, at_end)
+    terms = Program((Node("array", "int32"), Node("lookup", "float32", 9, ids=0)), (1,))
+    program = Program((Node("bag", "float32", 9, terms=terms),), (0,))
+    call(loops.rows(program, "all"), [np.int32([3, 5]), ids, table], [bags])
+    assert_array_equal(bags.T, [[5, 1]] * 9)
+
+
 def test_more_distinct_ids_than_there_is_room_for():
     ids = fenced(100, np.int32, np.arange(100) * 3)
     origins, places, buckets = (fenced(n, np.int32) for n in (3, 100, 4))
