@@ -91,4 +91,4 @@ def _after(reader: Array, ids: Array, table: Array) -> Array:
         cpu=lambda: jax.lax.cond((ids < -1).any(), read, lambda: zero), default=lambda: zero
     )
     own, *others = (jax.typeof(x).manual_axis_type.varying for x in (bit, ids, table))
-    return jax.lax.pmax(bit, tuple(own.difference(*others)))
+    return jax.lax.pmax(bit, axes) if (axes := tuple(own.difference(*others))) else bit

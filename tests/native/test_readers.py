@@ -57,3 +57,15 @@ def test_each_device_reads_its_own_rows_of_a_shared_table():
     mesh, specs = jax.make_mesh((2,), ("x",), (AxisType.Auto,)), (P(), P("x"), P())
     mapped = jax.shard_map(on_each, mesh=mesh, in_specs=specs, out_specs=specs)
     check(mapped, 8, NamedSharding(mesh, P()))
+
+
+def test_each_device_steps_its_own_table():
+    def on_each(*arguments):
+        table, twice, total = step(*arguments)
+        return table, twice, total[None]
+
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+    mapped = jax.shard_map(on_each, mesh=mesh, in_specs=(P("x"), P(), P()), out_specs=P("x"))
+    table, ids = jax.device_put(jnp.zeros(HEIGHT), NamedSharding(mesh, P("x"))), np.int32([4, -1])
+    assert scratch(mapped, table, ids, ids) < LITTLE
+    assert np.flatnonzero(np.asarray(mapped(table, ids, ids)[0])).tolist() == [4, HEIGHT // 2 + 4]
