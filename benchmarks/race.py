@@ -17,7 +17,7 @@ ON_CPU = jax.default_backend() == "cpu"
 class Settings:
     """A `scale` above 1 shrinks every array by that factor, to try the benchmark itself."""
 
-    rounds: int = 9
+    rounds: int = 7
     scale: int = 1
 
     def size(self, full):
@@ -114,6 +114,8 @@ def race(work, contenders):
     for _ in range(rounds):
         for name, contender in contenders.items():
             seconds[name].append(_seconds(contender, calls[name]) / contender.steps)
+        if contenders[US].compiles and sum(map(sum, seconds.values())) > 5:
+            break
     return Race(work, seconds)
 
 

@@ -72,7 +72,7 @@ def write(path, sections, races):
     parts = [
         f"# Benchmark on {jax.default_backend().upper()}, JAX {jax.__version__}",
         f"{machine()}. Written by `python -m benchmarks --write`: medians of {settings.rounds} "
-        "rounds\n(at most 3 for compile times), with quartiles in brackets. A speed above 1 means "
+        "rounds\n(1 to 3 for compile times), with quartiles in brackets. A speed above 1 means "
         "that jaxapply is faster.\n[Performance](../performance.md) gives the method.",
     ]
     bars = [
