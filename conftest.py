@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import math
 import os
 import shutil
 import tempfile
@@ -47,6 +48,20 @@ def pytest_collection():
 def pytest_sessionfinish():
     gc.collect()
     gc.freeze()  # Or pytest and Python would walk them several times more on their way out.
+
+
+@pytest.fixture(autouse=True)
+def _skip_meshes_that_do_not_fit(monkeypatch):
+    """A CPU stands in for eight devices, but a machine may have only one accelerator."""
+    import jax
+
+    def make_mesh(shape, *args, real=jax.make_mesh, **options):
+        if math.prod(shape) > jax.device_count():
+            pytest.skip(f"needs {math.prod(shape)} devices")
+        return real(shape, *args, **options)
+
+    if jax.device_count() < 8:
+        monkeypatch.setattr(jax, "make_mesh", make_mesh)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 import sharded
-from compiled import as_on_a_gpu, for_an_accelerator, lowered, needs_devices
+from compiled import as_on_a_gpu, for_an_accelerator, lowered
 from recorded import recorded
 
 import jaxapply as ja
@@ -139,7 +139,6 @@ def test_distinct_ids_come_in_ascending_order(room):
     assert places.tolist() == [expected.index(x) if x >= 0 else -1 for x in ids]
 
 
-@needs_devices(4)
 @each("kind", ["Auto", "Explicit"])
 @each("name", ["SparseApplyFtrl", "ScatterUpdate", "ScatterMul", "ScatterNdUpdate"])
 def test_a_split_table_stays_split(name, kind):
@@ -152,18 +151,51 @@ def test_a_split_table_stays_split(name, kind):
     assert all(x.addressable_shards[0].data.shape[0] == shape[0] // 4 for x in new.values())
 
 
-def test_a_row_step_equals_the_dense_one():
-    tx, ids = optax.adagrad(0.1), np.int32([900, 3, 900, 41])
-    table = cases.draw(np.random.RandomState(0), (1000, 3), "float32")
+TABLE = cases.draw(np.random.RandomState(0), (100_000, 3), "float32")
+BATCHES = np.int32([[900, 3, 900, 41], [7, 7, 7, 7], [3, 99_999, 0, 900]])
+ADAMW = optax.adamw(0.01, weight_decay=0.1)
 
-    def loss(table, ids):
-        return jnp.sin(table[ids]).sum()
 
-    def on_rows(table, state, ids):
-        rows = ja.select_rows(table, ids)
-        return ja.update_rows(tx, jax.grad(loss)(rows.params, rows.ids), state, table, rows)
+def gradient(table, ids):
+    return jax.grad(lambda table: jnp.sin(table[ids]).sum())(table)
 
-    assert "stablehlo.while" not in lowered(on_rows, table, tx.init(table), ids)
-    expected = ja.apply_gradients(tx, jax.grad(loss)(table, ids), tx.init(table), table)
-    actual = as_on_a_gpu(on_rows, table, tx.init(table), ids)
-    chex.assert_trees_all_close(actual, expected, rtol=1e-5, atol=1e-6)
+
+def dense_step(tx, state, ids):
+    updates, opt_state = tx.update(gradient(state[0], ids), state[1], state[0])
+    return optax.apply_updates(state[0], updates), opt_state
+
+
+def step_by_hand(tx, state, ids):
+    rows = ja.select_rows(state[0], ids)
+    return ja.update_rows(tx, gradient(rows.params, rows.ids), state[1], state[0], rows)
+
+
+def sparse_step(tx, state, ids):
+    return ja.sparse(partial(dense_step, tx), strict=True)(state, ids)
+
+
+def trained(step, tx, table, batches):
+    return jax.lax.scan(lambda *x: (step(tx, *x), None), (table, tx.init(table)), batches)[0]
+
+
+@each(
+    "step, wrap, tx",
+    [
+        (step_by_hand, lambda tx: tx, optax.adagrad(0.1)),
+        (sparse_step, lambda tx: tx, optax.adagrad(0.1)),
+        (sparse_step, ja.catch_up, ADAMW),
+    ],
+    ids=["by hand", "sparse", "catch_up"],
+)
+def test_steps_on_rows_run_in_parallel_and_equal_dense_optax(step, wrap, tx):
+    ours = wrap(tx)
+    text = lowered(partial(step, ours), (TABLE, ours.init(TABLE)), BATCHES[0])
+    assert "stablehlo.while" not in text or wrap is ja.catch_up  # It settles block by block.
+    actual = as_on_a_gpu(lambda *x: ja.settle(*trained(step, ours, *x))[0], TABLE, BATCHES)
+    np.testing.assert_allclose(actual, trained(dense_step, tx, TABLE, BATCHES)[0], 1e-5, 1e-6)
+
+
+def test_a_scan_under_sparse_equals_dense_optax():
+    train = partial(trained, dense_step, ADAMW)
+    actual = as_on_a_gpu(lambda *x: ja.sparse(train, strict=True)(*x)[0], TABLE, BATCHES)
+    np.testing.assert_allclose(actual, train(TABLE, BATCHES)[0], 1e-5, 1e-6)

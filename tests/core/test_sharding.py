@@ -11,12 +11,10 @@ import numpy as np
 import optimizers
 import pytest
 import sharded
-from compiled import needs_devices
 from jax.sharding import PartitionSpec as P
 
 import jaxapply as ja
 
-pytestmark = needs_devices(4)
 each = pytest.mark.parametrize
 SHAPE = sharded.HEIGHT, 3
 SOME = ["ApplyFtrl", "ApplyAdam", "SparseApplyFtrl", "AssignVariableOp", "ScatterUpdate"]

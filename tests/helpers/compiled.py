@@ -15,11 +15,6 @@ LITTLE = HEIGHT / 20
 """Bytes of scratch that could not hold even one bit for each row."""
 
 
-def needs_devices(count):
-    """A mark that skips on a machine with fewer accelerators. A CPU stands in for eight devices."""
-    return pytest.mark.skipif(jax.device_count() < count, reason=f"needs {count} devices")
-
-
 def as_for_users(jitted, *arguments):
     """Compiled by the default code generator, since `conftest.py`'s choice may copy otherwise."""
     option = "xla_cpu_use_fusion_emitters"

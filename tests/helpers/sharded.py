@@ -66,8 +66,7 @@ def check_rows(mesh):
 
 
 def make_mesh(kind):
-    devices = jax.devices()[:4]
-    return jax.make_mesh((len(devices),), ("rows",), (AxisType[kind],), devices=devices)
+    return jax.make_mesh((4,), ("rows",), (AxisType[kind],), devices=jax.devices()[:4])
 
 
 if __name__ == "__main__":

@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from compiled import HEIGHT, LITTLE, scratch
+from compiled import HEIGHT, LITTLE, cpu_only, scratch
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxapply._core.rows import put_distinct, take_or_zero
 from jaxapply._native import fuse
 
+pytestmark = cpu_only
 each = pytest.mark.parametrize
 
 
