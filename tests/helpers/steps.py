@@ -1,0 +1,87 @@
+"""Dense training steps, and checks of what `sparse` makes of them."""
+
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from compiled import scratch
+
+import jaxapply as ja
+
+HEIGHT, WIDTH = 2**13, 4
+"""The smallest table that runs on rows."""
+RANDOM = np.random.RandomState(0)
+TABLE = np.float32(RANDOM.normal(size=(HEIGHT, WIDTH)))
+PARAMS = {"table": TABLE, "head": np.float32(RANDOM.normal(size=WIDTH))}
+BATCHES = np.int32(RANDOM.zipf(1.3, (30, 6)) * 977 % HEIGHT)
+IDS = np.int32([7, HEIGHT - 1, 7, 0, 300, 7])
+strictly = partial(ja.sparse, strict=True)
+
+
+def loss(params, ids):
+    return jnp.square(params["table"][ids] @ params["head"] - ids % 3).mean()
+
+
+def stepper(tx, loss=loss):
+    """The step that Optax's manual teaches."""
+
+    def step(state, batch):
+        value, grads = jax.value_and_grad(loss)(state[0], batch)
+        updates, opt_state = optax.with_extra_args_support(tx).update(
+            grads, state[1], state[0], value=value
+        )
+        return (optax.apply_updates(state[0], updates), opt_state), value
+
+    return step
+
+
+def start(tx, params=PARAMS):
+    return params, tx.init(params)
+
+
+def scanned(step):
+    return partial(jax.lax.scan, step)
+
+
+def close(actual, expected, tolerance=1e-5):
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
+    for x, y in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            x, y = map(jax.random.key_data, (x, y))
+        x, y = (np.asarray(z, np.complex128 if z.dtype.kind == "c" else np.float64) for z in (x, y))
+        np.testing.assert_allclose(x, y, tolerance, tolerance / 10)
+
+
+def taller(tree, height):
+    """Stand-ins for the leaves, with another number of rows in those as tall as the table."""
+
+    def resized(x):
+        shape = (height, *np.shape(x)[1:]) if np.shape(x)[:1] == (HEIGHT,) else np.shape(x)
+        return jax.ShapeDtypeStruct(shape, jnp.result_type(x))
+
+    return jax.tree.map(resized, tree)
+
+
+def assert_little_scratch(step, state, *batch, stamps=False):
+    """With 2**26 rows, the step has less scratch than one bit a row, beside any `stamps`."""
+    used = scratch(strictly(step), taller(state, 2**26), *batch)
+    assert used < 2**23 + 2**26 * 4 * stamps, used
+
+
+def assert_on_rows(step, state, *batch, tolerance=1e-5, stamps=False):
+    """The decorated step gives the dense results, and needs nothing as tall as a table."""
+    actual, expected = (jax.jit(x)(state, *batch) for x in (strictly(step), step))
+    close(actual, expected, tolerance)
+    assert_little_scratch(step, state, *batch, stamps=stamps)
+    return actual
+
+
+def one_by_one(step, state, batches):
+    """The state after a call for each batch."""
+    step = jax.jit(step)
+    for batch in batches:
+        state, _ = step(state, batch)
+    return state

@@ -1,0 +1,126 @@
+"""Loops of whole steps, and loops that add up gradients."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from steps import (
+    BATCHES,
+    PARAMS,
+    assert_on_rows,
+    close,
+    loss,
+    scanned,
+    start,
+    stepper,
+    strictly,
+)
+
+import jaxapply as ja
+
+each = pytest.mark.parametrize
+ADAGRAD, ADAMW = optax.adagrad(0.1), optax.adamw(0.01, weight_decay=0.1)
+assert_catches_up = partial(assert_on_rows, tolerance=1e-4, stamps=True)
+
+
+def accumulating(tx):
+    def step(state, batches):
+        def add(total, ids):
+            value, grads = jax.value_and_grad(loss)(state[0], ids)
+            return optax.tree.add_scale(total, 1 / len(batches), grads), value
+
+        grads, values = jax.lax.scan(add, optax.tree.zeros_like(state[0]), batches)
+        return ja.apply_gradients(tx, grads, state[1], state[0]), values
+
+    return step
+
+
+def test_gradients_added_up_by_a_scan():
+    tx = optax.chain(optax.clip_by_global_norm(0.1), ADAGRAD)
+    assert_on_rows(accumulating(tx), start(tx), BATCHES[:4])
+
+
+def test_a_scan_of_such_steps():
+    step = scanned(accumulating(ADAMW))
+    assert_catches_up(step, start(ADAMW), BATCHES.reshape(10, 3, -1))
+
+
+def test_such_steps_under_catch_up():
+    tx, batches = ja.catch_up(ADAMW), BATCHES.reshape(10, 3, -1)
+    actual = scanned(strictly(accumulating(tx)))(start(tx), batches)[0]
+    expected = scanned(accumulating(ADAMW))(start(ADAMW), batches)[0]
+    close(ja.settle(*actual)[0], expected[0], 1e-4)
+
+
+def counted(step, state, batches):
+    return jax.lax.fori_loop(0, len(batches), lambda i, x: step(x, batches[i])[0], state)
+
+
+def until(step, state, batches):
+    def body(carry):
+        return carry[0] + 1, step(carry[1], batches[carry[0]])[0]
+
+    return jax.lax.while_loop(lambda carry: carry[0] < batches[0, 0] % 7 + 20, body, (0, state))[1]
+
+
+LOOPS = {
+    "scan": jax.lax.scan,
+    "backwards": lambda *x: jax.lax.scan(*x, reverse=True, unroll=2),
+    "fori_loop": counted,
+    "while_loop": until,
+    "epochs": lambda step, state, batches: jax.lax.scan(scanned(step), state, batches.reshape(3, 10, -1)),
+}
+
+
+@each("name, tx", [("scan", ADAGRAD), *((name, ADAMW) for name in LOOPS)])
+def test_a_loop_of_steps(name, tx):
+    assert_catches_up(lambda *x: LOOPS[name](stepper(tx), *x), start(tx), BATCHES)
+
+
+def test_a_running_average_of_the_weights_and_the_weights_before():
+    def step(state, ids):
+        (params, opt_state), value = stepper(ADAMW)(state[:2], ids)
+        return (params, opt_state, optax.incremental_update(params, state[2], 0.1), state[0]), value
+
+    assert_catches_up(scanned(step), (*start(ADAMW), PARAMS, PARAMS), BATCHES)
+
+
+def test_two_optimizers_on_one_table():
+    first, second = optax.sgd(0.01, 0.9), optax.adam(0.01)
+
+    def step(state, ids):
+        (params, one), _ = stepper(first)(state[:2], ids)
+        (params, other), value = stepper(second)((params, state[2]), ids[:3] + 1)
+        return (params, one, other), value
+
+    assert_catches_up(scanned(step), (*start(first), second.init(PARAMS)), BATCHES)
+
+
+def test_a_penalty_on_the_whole_table_is_weight_decay():
+    def step(params, ids):
+        grads = jax.grad(lambda x: loss(x, ids) + 0.01 * jnp.square(x["table"]).sum())(params)
+        return optax.tree.add_scale(params, -0.1, grads), None
+
+    assert_catches_up(scanned(step), PARAMS, BATCHES)
+
+
+@each("tx", [ADAMW, ja.catch_up(ADAMW)], ids=["plain", "catch_up"])
+def test_a_whole_run_from_a_key(tx):
+    def train(key, batches):
+        params = {"table": jax.random.normal(key, PARAMS["table"].shape), "head": jnp.ones(4)}
+        state, values = jax.lax.scan(stepper(tx), start(tx, params), batches)
+        return ja.settle(*state)[0], values, jnp.abs(state[0]["table"]).max()
+
+    close(*(jax.jit(x)(jax.random.key(0), BATCHES) for x in (strictly(train), train)), 1e-4)
+
+
+def test_a_scan_of_catch_up_goes_on_from_rows_that_are_behind():
+    tx = ja.catch_up(ADAMW)
+    behind, _ = scanned(strictly(stepper(tx)))(start(tx), BATCHES[:10])
+    (actual, _), _ = jax.jit(strictly(scanned(stepper(tx))))(behind, BATCHES[10:])
+    (expected, _), _ = scanned(stepper(ADAMW))(start(ADAMW), BATCHES)
+    assert np.abs(behind[0]["table"] - ja.settle(*behind)[0]["table"]).max() > 0.01
+    close(actual, expected, 1e-4)
