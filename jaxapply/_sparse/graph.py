@@ -1,6 +1,8 @@
 """A traced step as plain equations, with the calls and branches that hide a table opened."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
@@ -61,6 +63,8 @@ class Graph:
             return _traced(lambda *x: x[: len(results)], operands) if self._adopt(found) else None
         if name == "select_n" and len(set(operands[1:])) == 1:
             return _traced(lambda *x: x[1:2], operands)
+        if name == "split" and equation.params["axis"] and self.is_tall(operands[0]):
+            return _traced(partial(_sliced, **equation.params), operands)
         if (inner := self._inside(equation)) is not None:
             return inner
         if name in ("scan", "while") and any(map(self.is_tall, operands)):
@@ -141,6 +145,11 @@ def _both_ways(equation: Equation) -> Any:
         return chosen
 
     return _traced(choose, equation.invars)
+
+
+def _sliced(x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
+    bounds = pairwise(accumulate(sizes, initial=0))
+    return [lax.slice_in_dim(x, start, end, axis=axis) for start, end in bounds]
 
 
 def _traced(function: Callable[..., Any], operands: Sequence[Var]) -> Any:

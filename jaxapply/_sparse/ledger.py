@@ -34,7 +34,7 @@ LENGTH = 1024
 """The steps that a ledger holds."""
 _TERMS = 6  # Of a polynomial.
 _TOLERANCE = 2e-4  # For a polynomial's estimated error, as a share of its value.
-_BLOCK = 2**18  # The elements of a table that catch up at a time.
+_BLOCK = 2**13  # The most rows that catch up at a time.
 
 _NODES = (1 - np.cos(np.pi * np.arange(_TERMS) / (_TERMS - 1))) / 2  # Chebyshev's, from 0 to 1.
 # From what a function gains between z = 0 and each other node, the `p` of `z * p(2 * z - 1)`.
@@ -259,7 +259,7 @@ def swept(
     """
     table, ledger = jax.typeof(arrays[0]), entries(layout, book)
     height = table.shape[0]
-    size = max(min(_BLOCK * height // max(table.size, 1), -(-height // 64)), 1)
+    size = min(_BLOCK, -(-height // 64))
 
     def rounded(rows: Array, dtype: Any, ids: Array, number: int) -> Array:
         if seed is not None:

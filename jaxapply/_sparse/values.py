@@ -11,7 +11,7 @@ from jax import Array
 
 from .._core.repeats import distinct
 from .._core.rows import take_or_zero
-from .._jaxpr import Equation, Var, bind, dtype, reachable
+from .._jaxpr import Equation, Var, bind, dtype, reachable, shape
 from .._native import fuse
 from . import idle, ledger, rules
 from .access import Access
@@ -146,7 +146,8 @@ class Values:
         if var not in self.plan.derived and var not in self.behind:
             return picked.collect(picked.take(self.value(var)))
         behind = reachable([var], self._row_operands)
-        source: Var = next((x for x in behind if self._how(x) is None), None)
+        sources = (x for x in behind if self._how(x) is None and shape(x) == shape(var))
+        source: Var = next(sources, None)
 
         def visit(table: Any) -> Array:
             rows = self.fork([(source, table)]).rows(var, picked)

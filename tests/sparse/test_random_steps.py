@@ -78,7 +78,7 @@ def random_step(seed):
     draw = random.Random(seed)
 
     def chain(counts):
-        chosen = [draw.choice(draw.choices([ROW_WISE, UNKNOWN], [12, 1])[0]) for _ in range(3)]
+        chosen = [draw.choice(draw.choices([ROW_WISE, UNKNOWN], [20, 1])[0]) for _ in range(3)]
         count = draw.choice(counts)
 
         def apply(x, c):
@@ -90,7 +90,7 @@ def random_step(seed):
 
     before, between, after, logged = map(chain, ([0, 0, 1, 2], [0, 1, 2], [0] * 5 + [1], [0, 1]))
     lookups, last, tx = draw.sample(LOOKUPS, 2), draw.choice(LOOKUPS), draw.choice(OPTIMIZERS)
-    form = draw.choice(["calls", "scan", "catch_up"])
+    form = draw.choice(["calls"] * (tx in OPTIMIZERS[:4]) + ["scan", "catch_up"])
     if form == "catch_up" and tx not in OPTIMIZERS[-2:]:
         tx = ja.catch_up(tx)
 

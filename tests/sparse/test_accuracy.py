@@ -1,0 +1,134 @@
+"""Rows that catch up end about as near to a float64 dense run as dense float32 does."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from steps import HEIGHT, TABLE, assert_little_scratch, scanned, start, stepper, strictly
+
+import jaxapply as ja
+
+STEPS = 2200  # Two ledgers and a bit.
+BATCHES = np.int32(np.random.RandomState(0).zipf(1.3, (STEPS, 8)) * 977 % HEIGHT)
+COSINE = optax.warmup_cosine_decay_schedule(0, 3e-3, 100, STEPS)
+STEPPED = optax.piecewise_constant_schedule(3e-3, {500: 0.1, 900: 5.0})
+RISING = optax.linear_schedule(0.8, 0.95, STEPS)
+ADAMW = optax.adamw(COSINE, weight_decay=0.1)
+inject = partial(optax.inject_hyperparams, hyperparam_dtype=float)
+
+
+def decayed(tx, decay=0.1):
+    return optax.chain(optax.add_decayed_weights(decay), tx)
+
+
+OPTIMIZERS = {
+    "adamw": ADAMW,
+    "momentum with tiny decay": decayed(optax.sgd(0.03, 0.9), 1e-4),
+    "adam": optax.adam(1e-3),
+    "adamw with tiny decay": optax.adamw(1e-3, weight_decay=3e-3),
+    "b1=0.99": optax.adamw(COSINE, b1=0.99, weight_decay=0.1),
+    "b1=0": optax.adam(STEPPED, b1=0),
+    "b2=0.95": optax.adamw(COSINE, b2=0.95),
+    "nadamw": optax.nadamw(STEPPED, weight_decay=0.1),
+    "radam": optax.radam(3e-3),
+    "amsgrad": optax.amsgrad(COSINE),
+    "rmsprop": optax.rmsprop(1e-3, momentum=0.9),
+    "centered rmsprop": optax.rmsprop(1e-3, centered=True),
+    "lion": optax.lion(3e-4, weight_decay=0.1),
+    "nesterov": decayed(optax.sgd(STEPPED, 0.9, nesterov=True)),
+    "scheduled": inject(optax.adamw)(COSINE, b1=RISING, weight_decay=RISING),
+    "scheduled b2 and eps": inject(optax.adam)(
+        1e-3, b2=lambda t: 0.9 + RISING(t) / 10, eps=lambda t: 1e-8 * RISING(t)
+    ),
+    "plateau": optax.chain(
+        optax.clip_by_global_norm(0.1), ADAMW, optax.contrib.reduce_on_plateau(0.5, 300)
+    ),
+    "apply_if_finite": optax.apply_if_finite(ADAMW, 3),
+    "range test": optax.adam(optax.exponential_decay(1e-7, STEPS, 1e6)),
+    "ja.adam": ja.adam(COSINE, nesterov=True),
+    "ja.adam, amsgrad": ja.adam(STEPPED, amsgrad=True),
+    "ja.momentum": ja.momentum(STEPPED, nesterov=True),
+    "ja.keras_momentum": ja.keras_momentum(STEPPED),
+    "ja.rmsprop": ja.rmsprop(COSINE, momentum=0.5, eps=1e-4, centered=True),
+    "ja.add_sign": ja.add_sign(0.01, sign_decay=ja.linear_sign_decay(1500)),
+    "ja.power_sign": ja.power_sign(STEPPED),
+    "ja.rowwise_adagrad": optax.chain(ja.rowwise_adagrad(0.05), optax.add_decayed_weights(-1e-4)),
+    "eps near the root": optax.adam(STEPPED, eps=3e-3),
+    "eps near the root, b2=0.9": optax.adam(1e-3, b2=0.9, eps=3e-3),
+    "eps near the root, inside it": optax.adam(1e-3, b2=0.99, eps_root=1e-5),
+    "eps near the root, ja.adam": ja.adam(COSINE, b2=0.95, eps=3e-3),
+}
+
+
+def loss(table, ids):
+    return jnp.square(table[ids] - (ids % 7 / 4 - 0.75)[:, None].astype(table.dtype)).mean()
+
+
+def weights(train, tx, dtype=np.float32, batches=BATCHES):
+    state, _ = jax.jit(train(stepper(tx, loss)))(start(tx, jnp.asarray(TABLE, dtype)), batches)
+    return np.asarray(ja.settle(*state)[0], np.float64)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (i > 1)) for i, x in enumerate(OPTIMIZERS)]
+)
+def test_distance_from_float64(name):
+    tx = OPTIMIZERS[name]
+    with jax.enable_x64():
+        exact = weights(scanned, tx, np.float64)
+
+    def distance(*run):
+        return np.linalg.norm(weights(*run) - exact) / np.linalg.norm(exact - TABLE)
+
+    dense = distance(scanned, tx)
+    in_a_scan = distance(lambda step: strictly(scanned(step)), tx)
+    in_calls = distance(lambda step: scanned(strictly(step)), ja.catch_up(tx))
+    print(f"{name}: dense {dense:.1e}, scan {in_a_scan:.1e}, catch_up {in_calls:.1e}")
+    assert max(in_a_scan, in_calls) <= max(2 * dense, 1e-3 if "eps near" in name else 1e-5)
+
+
+def test_float64_keeps_its_digits():
+    with jax.enable_x64():
+        tx, batches = optax.adamw(0.01, eps=1e-20, weight_decay=0.1), BATCHES[:300]
+        trains = scanned, lambda step: strictly(scanned(step))
+        np.testing.assert_allclose(*(weights(x, tx, np.float64, batches) for x in trains), 0, 1e-12)
+
+
+@pytest.mark.slow
+def test_rows_idle_for_a_million_steps_or_never_seen():
+    """Row 0 is used in the first step alone. Dense float32 would itself drift by rounding."""
+    rate, weight_decay, steps = 1e-3, 1e-3, 1_000_000
+    tx = optax.adamw(rate, b1=0.5, weight_decay=weight_decay)
+    step = stepper(tx, lambda table, row: table[row].sum())
+
+    @jax.jit
+    @strictly
+    def train(state):
+        return jax.lax.fori_loop(0, steps, lambda i, x: step(x, jnp.minimum(i, 1))[0], state)
+
+    table, _ = train(start(tx, jnp.ones(TABLE.shape)))
+    t, kept = np.arange(1, 200), 1 - rate * weight_decay
+    m, v = 0.5**t, 0.001 * 0.999 ** (t - 1)
+    moves = rate * m / (1 - 0.5**t) / np.sqrt(v / (1 - 0.999**t))
+    expected = kept**steps - np.array([(moves * kept ** (steps - t)).sum(), 0])
+    assert np.abs(table[::2, 0][:2] - expected).max() < 1e-5 * (1 - kept**steps)
+
+
+def test_the_extra_state_is_a_stamp_for_each_row_and_a_ledger_of_fixed_size():
+    def extra(height):
+        table = jax.ShapeDtypeStruct((height, 64), np.float32)
+        state = jax.eval_shape(ja.catch_up(ADAMW).init, table)._replace(inner=None)
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+
+    assert extra(2**20) - 4 * 2**20 == extra(2**24) - 4 * 2**24 < 2**18
+
+
+@pytest.mark.parametrize("name", ["plateau", "amsgrad"])
+def test_neither_a_step_nor_settling_needs_scratch(name):
+    tx = ja.catch_up(OPTIMIZERS[name])
+    state = TABLE, jax.eval_shape(tx.init, TABLE)
+    assert_little_scratch(stepper(tx, loss), state, BATCHES[0])
+    assert_little_scratch(lambda state: ja.settle(*state), state)
