@@ -147,7 +147,9 @@ class _Dynamic(Access):
         return bind(self.equation, rows, *operands)[0]  # The start clamps to the first row.
 
     def write(self, rows: Array, places: Any, operands: Sequence[Any], picked: Picked) -> Array:
-        return rows.at[places].set(bind(self.equation, rows[places], *operands)[0])
+        return rows.at[places].set(
+            bind(self.equation, rows[places], *operands)[0], unique_indices=True
+        )
 
 
 class _Static(Access):
@@ -180,7 +182,7 @@ class _Static(Access):
     def write(self, rows: Array, places: Any, operands: Sequence[Any], picked: Picked) -> Array:
         columns = (0, 0, 0), *self.params["padding_config"][1:]
         rows = jnp.full((picked.room, *shape(self.table)[1:]), operands[1])
-        return rows.at[places].set(lax.pad(operands[0], operands[1], columns))
+        return rows.at[places].set(lax.pad(operands[0], operands[1], columns), unique_indices=True)
 
 
 class Stacked(_Indexed):

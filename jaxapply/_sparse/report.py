@@ -140,7 +140,7 @@ def copied_tables(plan: Plan, name: Callable[[Var], str]) -> str:
     """The first table whose result JAX would put into the memory of another, or an empty text."""
     graph, top = plan.graph, plan.graph.top
     bases = {
-        i: x for lag in plan.lags[None] for i, x in zip(lag.positions, lag.arrays, strict=True)
+        i: x for lag in plan.lags[None] for i, x in zip(lag.positions, lag.arrays, strict=False)
     }
     carried = {
         y

@@ -31,7 +31,9 @@ def scanned(wrap, optimizer):
     state = model._get_jax_state(**{f"{x}_variables": True for x in parts})
 
     def train(state):
-        return jax.lax.scan(lambda x, ids: model.train_step(x, (ids, ids % 3))[::-1], state, BATCHES)
+        return jax.lax.scan(
+            lambda x, ids: model.train_step(x, (ids, ids % 3))[::-1], state, BATCHES
+        )
 
     return jax.jit(wrap(train))(state)
 

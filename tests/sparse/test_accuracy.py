@@ -64,7 +64,9 @@ OPTIMIZERS = {
 
 
 def loss(table, ids):
-    return jnp.square(table[ids] - (ids % 7 / 4 - 0.75)[:, None].astype(table.dtype)).mean()
+    """The targets are noisy, or Adam would circle each one and magnify any rounding."""
+    targets = ids % 7 / 4 + ids[::-1] % 5 / 2 - 1.75
+    return jnp.square(table[ids] - targets[:, None].astype(table.dtype)).mean()
 
 
 def weights(train, tx, dtype=np.float32, batches=BATCHES):

@@ -26,7 +26,7 @@ from steps import (
 import jaxapply as ja
 
 each = pytest.mark.parametrize
-TX = ja.adagrad(0.1, 0.0)
+TX = ja.adagrad(0.1)
 STEP = stepper(TX)
 
 
@@ -107,7 +107,7 @@ def test_under_vmap():
     close(*(jax.jit(x)(start(TX), BATCHES[:2]) for x in batched))
 
 
-@each("make", [partial(ja.adagrad, initial_accumulator_value=0.0), ja.adam], ids=["adagrad", "adam"])
+@each("make", [ja.adagrad, ja.adam], ids=["adagrad", "adam"])
 def test_derivatives_are_the_dense_steps(make):
     def train(rate, table):
         step = stepper(make(rate))

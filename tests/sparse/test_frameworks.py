@@ -27,7 +27,7 @@ def error(guesses, ids):
 class Linen(nn.Module):
     @nn.compact
     def __call__(self, ids):
-        rows = nn.Embed(self.variables.get("params") and len(self.table) or HEIGHT, WIDTH)(ids)
+        rows = nn.Embed((self.variables.get("params") and len(self.table)) or HEIGHT, WIDTH)(ids)
         return nn.Dense(1)(nn.relu(rows))
 
     @property
@@ -71,7 +71,10 @@ def test_nnx_modules_are_updated_in_place(tx):
     def train(wrap, tx):
         rngs = nnx.Rngs(0)
         layers = nnx.Embed(HEIGHT, WIDTH, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
-        model, metrics = nnx.Sequential(*layers, nnx.Linear(WIDTH, 1, rngs=rngs)), nnx.metrics.Average()
+        model, metrics = (
+            nnx.Sequential(*layers, nnx.Linear(WIDTH, 1, rngs=rngs)),
+            nnx.metrics.Average(),
+        )
         optimizer, jitted = nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.jit(wrap(step))
         for ids in BATCHES[:5]:
             jitted(model, optimizer, metrics, ids)

@@ -71,7 +71,9 @@ LOOPS = {
     "backwards": lambda *x: jax.lax.scan(*x, reverse=True, unroll=2),
     "fori_loop": counted,
     "while_loop": until,
-    "epochs": lambda step, state, batches: jax.lax.scan(scanned(step), state, batches.reshape(3, 10, -1)),
+    "epochs": lambda step, state, batches: jax.lax.scan(
+        scanned(step), state, batches.reshape(3, 10, -1)
+    ),
 }
 
 

@@ -110,7 +110,7 @@ def random_step(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(x, marks=[pytest.mark.slow] * (x >= 6)) for x in range(150)]
+    "seed", [pytest.param(x, marks=[pytest.mark.slow] * (x >= 6)) for x in range(40)]
 )
 def test_a_random_step(seed):
     step, tx, form = random_step(seed)

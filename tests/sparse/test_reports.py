@@ -8,7 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from steps import BATCHES, HEIGHT, IDS, PARAMS, TABLE, close, loss, scanned, start, stepper, strictly
+from steps import (
+    BATCHES,
+    HEIGHT,
+    IDS,
+    PARAMS,
+    TABLE,
+    close,
+    loss,
+    scanned,
+    start,
+    stepper,
+    strictly,
+)
 
 import jaxapply as ja
 
@@ -79,7 +91,9 @@ def test_the_line_is_the_users():
 def test_a_scan_names_what_cannot_catch_up():
     tx = optax.adadelta(1.0)
     with pytest.raises(ValueError, match=r"\['table'\]` steps densely.* cannot catch up on. Wrap"):
-        jax.eval_shape(strictly(scanned(stepper(optax.adamax(0.1)))), start(optax.adamax(0.1)), BATCHES)
+        jax.eval_shape(
+            strictly(scanned(stepper(optax.adamax(0.1)))), start(optax.adamax(0.1)), BATCHES
+        )
     jax.eval_shape(strictly(scanned(stepper(ja.lazy(tx)))), start(tx), BATCHES)
 
 
