@@ -66,6 +66,9 @@ class Body:
         self.heights = {
             i: size(buffers[i]) // x.width for i, x in inputs if x.name in ("table", "lookup")
         }
+        self.zeros = {i: f.local(f"[{x.stride} x i8]") for i, x in inputs if x.name == "lookup"}
+        for i, row in self.zeros.items():
+            row.fill(0, self.nodes[i].stride)
         self.lasts = {i: size(buffers[i]) - 1 for i, x in inputs if x.name == "sum"}
         self.terms = {i: Body(f, x.terms, operands) for i, x in inputs if x.terms}
         self.scalars = {
@@ -86,7 +89,10 @@ class Body:
             def read(position: int) -> Value:
                 if position in counters:
                     return counters[position].next(index, lanes)
-                return self.read(position, index, lanes)
+                array, node = self.arrays[position], self.nodes[position]
+                if lanes > 1:  # Each read asks for a later one, so memory is never left idle.
+                    array.at("i8", index * node.itemsize + LEAD).prefetch()
+                return load(array, node.dtype, index, lanes)
 
             # Every load comes before the first store, so a result may share an operand's memory.
             values = evaluate(self.program, self.program.outputs, self.scalars, read, lanes)
@@ -98,24 +104,23 @@ class Body:
     def results(self) -> list[Value]:
         return [data(self.f.result(i)) for i in range(len(self.program.outputs))]
 
-    def read(self, position: int, index: Value, lanes: int, coming: Value | None = None) -> Value:
-        """Elements of an input. Each read asks for a later one, so memory is never left idle."""
-        array, node = self.arrays[position], self.nodes[position]
-        if coming:
-            for offset in range(0, lanes * node.itemsize, _LINE):
-                array.at("i8", coming * node.itemsize + offset).prefetch()
-        elif lanes > 1:
-            array.at("i8", index * node.itemsize + LEAD).prefetch()
-        return load(array, node.dtype, index, lanes)
-
 
 class Row:
     """The program of a `body` at the place `here`, while the place `later` is requested."""
 
     def __init__(self, body: Body, here: Place, later: Place) -> None:
-        self.body, self.here, self.later = body, here, later
+        self.body, self.turn = body, here.turn
         self.f, self.program, self.nodes = body.f, body.program, body.nodes
-        self.totals = {i: self._total(i) for i in body.terms}
+        self.rows = {
+            i: self._total(i) if i in body.terms else self._address(i, here) for i in body.arrays
+        }
+        # To request a lookup whose id lies in a table, the loop would have to wait for that id.
+        self.coming = {
+            i: self._address(i, later)
+            for i, x in self.program.inputs.items()
+            if x.name in ("array", "table")
+            or (x.name == "lookup" and self.nodes[x.ids].name == "array")
+        }
         # What has one value a row comes first, since it may read any column that is then written.
         self.once = dict(body.scalars)
         for position, node in enumerate(self.nodes):
@@ -151,27 +156,28 @@ class Row:
     def _read(self, position: int, lanes: int, column: Value | int) -> Value:
         node = self.nodes[position]
         if node.name == "iota" and not node.period:
-            return self.here.turn.cast("trunc", "i32").spread(lanes)
+            return self.turn.cast("trunc", "i32").spread(lanes)
         if node.name == "iota":
             columns = self.f.integer(column).cast("trunc", "i32").counting(lanes)
             return columns // node.period[0] % node.period[1]
-        if node.name == "row" or node.terms:
-            row = self.totals.get(position, self.body.arrays[position])
-            return load(row, node.dtype, column, lanes)
-        here, later = (self._row_of(position, x) for x in (self.here, self.later))
-        inside = here < self.body.heights[position] if node.name == "lookup" else None
-        here = inside.where(here, 0) if inside else here
-        x = self.body.read(position, here * node.width + column, lanes, later * node.width + column)
-        return inside.where(x, "zeroinitializer") if inside else x
+        for offset in range(0, lanes * node.itemsize, _LINE) if position in self.coming else ():
+            self.coming[position].at(
+                "i8", self.f.integer(column) * node.itemsize + offset
+            ).prefetch()
+        return load(self.rows[position], node.dtype, column, lanes)
 
-    def _row_of(self, position: int, place: Place) -> Value:
-        node = self.nodes[position]
+    def _address(self, position: int, place: Place) -> Value:
+        """That of an input's row at a place."""
+        node, array = self.nodes[position], self.body.arrays[position]
         if node.name == "lookup":
-            return id_at(self.body.arrays[node.ids], self._row_of(node.ids, place))
-        if node.period:
-            run, length = node.period
-            return place.turn // run % length if length else place.turn // run
-        return place.row if node.name == "table" else place.turn
+            row = id_at(self._address(node.ids, place), 0)
+            inside = row < self.body.heights[position]
+            return inside.where(array.at("i8", row * node.stride), self.body.zeros[position])
+        if node.name == "array":
+            run, length = node.period or (1, 0)
+            row = place.turn // run % length if length else place.turn // run
+            return array.at("i8", row * node.stride)
+        return array.at("i8", place.row * node.stride) if node.name == "table" else array
 
     def _reduced(self, name: str, operand: int) -> Value:
         """The sum of a row, from one running sum in each lane. Truths are counted."""
@@ -191,13 +197,13 @@ class Row:
     def _total(self, position: int) -> Value:
         """The address of this row of a "sum" or a "bag", whose terms are added in their order."""
         f, node, terms = self.f, self.nodes[position], self.body.terms[position]
-        operand, index, element = self.body.arrays[position], self.here.turn, STORED[node.dtype]
+        operand, index, element = self.body.arrays[position], self.turn, STORED[node.dtype]
         if node.name == "sum":
             start, stop = id_at(operand, index), id_at(operand, index + 1)
             last = self.body.lasts[position]
         else:
-            count = id_at(operand, f.integer(0))
-            start, stop, last = index * count, (index + 1) * count, id_at(operand, f.integer(1))
+            count = id_at(operand, 0)
+            start, stop, last = index * count, (index + 1) * count, id_at(operand, 1)
 
         def place(term: Value) -> Place:
             term = id_at(operand, term) if node.name == "sum" else term
@@ -217,6 +223,6 @@ class Row:
         return row
 
 
-def id_at(ids: Value, index: Value) -> Value:
+def id_at(ids: Value, index: Value | int) -> Value:
     """An element of a vector of int32, where a negative one becomes larger than any height."""
     return ids.at("i32", index).load("i32").cast("sext", "i64")

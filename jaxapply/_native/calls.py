@@ -12,7 +12,7 @@ from .._jaxpr import Equation, Var, opened, shape
 from . import hashing, loops
 from .graph import Graph
 from .moves import Mask, Put, Sums, Take
-from .operations import dtype, has_rows, width
+from .operations import WIDEST, dtype, has_rows, width
 from .program import Node, Program
 from .terms import Total
 
@@ -76,7 +76,8 @@ class LoopCall:
     def _looks_up(self, take: Take) -> bool:
         """Whether the ids of `take` lie in a table of this loop, and its own table is small."""
         ids = self.graph.move(take.ids, Take)
-        return bool(ids and ids.ids is self.ids) and math.prod(shape(take.table)) <= _CACHED
+        small = math.prod(shape(take.table)) <= _CACHED and width(take.table) <= WIDEST
+        return bool(ids and ids.ids is self.ids) and small
 
     def _node(self, name: str, var: Var, operands: tuple[int, ...] = (), column: int = 0) -> Node:
         # A dense loop has no use for widths, and without them it serves leaves of every shape.

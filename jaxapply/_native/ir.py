@@ -42,8 +42,7 @@ class Value:
         if isinstance(number, float):  # LLVM wants the bits of a double, exact in this type.
             rounded = ctypes.c_float(number).value if self.element == "float" else number
             number = "0x" + struct.pack(">d", rounded).hex()
-        repeats = self.lanes and number != "zeroinitializer"
-        name = f"splat ({self.element} {number})" if repeats else str(number)
+        name = f"splat ({self.element} {number})" if self.lanes else str(number)
         return Value(self.function, self.element, name, self.lanes)
 
     def apply(self, instruction: str, other: Any) -> "Value":
