@@ -199,10 +199,10 @@ def _select(
 
 
 def _caught_up(layout: Layout, arrays: list[Array], book: Any, origins: Array, dtype: Any) -> Array:
-    picked, entries = Picked(jax.typeof(arrays[0]), origins), ledger.entries(layout, book)
+    picked = Picked(jax.typeof(arrays[0]), origins)
 
     def visit(table: Array) -> Array:
-        rows = ledger.caught_up(layout, [table, *arrays[1:]], book.stamps, entries, picked)
+        rows = ledger.caught_up(layout, [table, *arrays[1:]], book, picked)
         return picked.zeroed(rows[0].astype(dtype), table)
 
     return picked.collect(fuse(visit, arrays[0]))

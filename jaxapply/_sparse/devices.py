@@ -68,7 +68,7 @@ class Picked:
             return self.fit(self._on_each(take_or_zero, _spec(like), array, self._local), like)
         return self.fit(take_or_zero(array, whole(self.ids, self.table)), like)
 
-    def each(self, function: Callable[[Array, Array], Array], shared: Array, rows: Array) -> Array:
+    def each(self, function: Callable[[Any, Array], Any], shared: Any, rows: Array) -> Any:
         """`function(shared, rows)`, with each device computing its own rows."""
         if self._axes:
             return self._on_each(function, PartitionSpec(self._axes), shared, rows)

@@ -14,10 +14,9 @@ from jax import Array
 from jax.extend import core
 
 from .._core.rounding import Seed
-from .._core.rows import take_or_zero
 from .._jaxpr import Equation, Flat, Var, inner_jaxprs, shape
 from .layout import Layout
-from .ledger import Book, current, emptied, entries, swept
+from .ledger import Book, current, emptied, swept
 
 _UPDATE, _SETTLE = "jaxapply.catch_up ", "jaxapply.settle "
 
@@ -43,14 +42,10 @@ def _named(prefix: str, function: Callable[..., Any], layout: Layout) -> Callabl
 
 def _computed(layout: Layout, arrays: Sequence[Array], book: Book) -> tuple[list[Array], Book]:
     sharding = jax.typeof(book.stamps).sharding
-    ledger = entries(layout, book)
-    if sharding.mesh.explicit_axes:
-        entry = ledger.at[book.stamps].get(out_sharding=sharding)
-    else:
-        entry = take_or_zero(ledger, book.stamps)
-    new = [
-        x.astype(old.dtype) for x, old in zip(current(layout, arrays, entry), arrays, strict=True)
-    ]
+    options = {"out_sharding": sharding} if sharding.mesh.explicit_axes else {}
+    entries = [x.at[book.stamps].get(mode="clip", **options) for x in book.ledger]
+    pairs = zip(current(layout, arrays, entries), arrays, strict=True)
+    new = [x.astype(old.dtype) for x, old in pairs]
     return new, emptied(layout, book, jnp.minimum(book.stamps, 0))
 
 
@@ -102,5 +97,4 @@ def marks_in(equation: Equation, operands: Sequence[Var]) -> Iterator[Mark]:
 
 
 def book_of(parts: Sequence[Array]) -> Book:
-    stamps, age, sums, lost, *notes = parts
-    return Book(stamps, age, sums, lost, tuple(notes))
+    return Book(parts[0], parts[1], tuple(parts[2:]))

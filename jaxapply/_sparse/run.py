@@ -88,9 +88,9 @@ class _Run(Values):
         def step(state: tuple[dict[int, Array], list[Array]]) -> Any:
             arrays, stamps = dict(state[0]), [*state[1]]
             inner = self.fork((olds[i], x) for i, x in arrays.items())
-            for (lag, book, entries), own in zip(behind, stamps, strict=True):
-                inner.fall_behind(lag, book._replace(stamps=own), entries)
-            for k, (lag, book, _) in enumerate(behind):
+            for (lag, book), own in zip(behind, stamps, strict=True):
+                inner.fall_behind(lag, book._replace(stamps=own))
+            for k, (lag, book) in enumerate(behind):
                 old = [*(arrays[i] for i in lag.positions), stamps[k]]
                 *new, stamps[k] = inner.put([outputs[i] for i in lag.positions], old, book.age + 1)
                 arrays.update(zip(lag.positions, new, strict=True))
@@ -102,11 +102,11 @@ class _Run(Values):
                 i: arrays[i] for i in rest if i not in olds
             }
 
-        start = {i: self.value(x) for i, x in olds.items()}, [book.stamps for _, book, _ in behind]
+        start = {i: self.value(x) for i, x in olds.items()}, [book.stamps for _, book in behind]
         (results, stamps), others = fuse_with_extras(step, start)
         results, books = ready | results | others, []
-        for (lag, book, _), own in zip(behind, stamps, strict=True):
-            evaluate = evaluator(self.value, book.sums.dtype)
+        for (lag, book), own in zip(behind, stamps, strict=True):
+            evaluate = evaluator(self.value, book.ledger[0].dtype)
             new, due = ledger.recorded(lag.layout, book, lag.step or {}, evaluate)
             own = _sweep(results, lag, book._replace(stamps=own), due, self._seed(lag, outputs))
             books.append(new._replace(stamps=own))

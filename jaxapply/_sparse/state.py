@@ -50,10 +50,10 @@ def accounts(op: str, state: CatchUpState) -> Iterator[Account]:
         raise _outdated(op)
     parts = jax.tree.leaves_with_path(state.stamps), state.ages, state.ledgers
     for (path, stamps), age, ledger in zip(*parts, strict=True):
-        ((text, (sums, lost, *notes)),) = ledger.items()
+        ((text, vectors),) = ledger.items()
         layout = Layout.parse(text)
         slots = [number - 1 for number in layout.features if number]
-        yield Account(path, layout, slots, Book(stamps, age, sums, lost, (*notes,)))
+        yield Account(path, layout, slots, Book(stamps, age, tuple(vectors)))
 
 
 def with_books(inner: Any, stamps: Tree, books: list[tuple[Layout, Book]]) -> CatchUpState:
@@ -62,7 +62,7 @@ def with_books(inner: Any, stamps: Tree, books: list[tuple[Layout, Book]]) -> Ca
         inner,
         jax.tree.unflatten(jax.tree.structure(stamps), [x.stamps for _, x in books]),
         tuple(x.age for _, x in books),
-        tuple({str(layout): (x.sums, x.lost, *x.notes)} for layout, x in books),
+        tuple({str(layout): x.ledger} for layout, x in books),
     )
 
 

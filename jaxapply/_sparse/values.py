@@ -26,14 +26,14 @@ class Values:
 
     Attributes:
         known: The value of a variable, its rows at a `Picked`, and the `Picked` of some accesses.
-        behind: For an array that catches up when it is read, its lag, book and ledger's entries.
+        behind: For an array that catches up when it is read, its lag and its book.
         readers: What has been read from each family, and must be before its rows are overwritten.
     """
 
     def __init__(self, plan: Plan, values: Iterable[tuple[Var, Any]]) -> None:
         self.plan, self.maker = plan, plan.graph.maker
         self.known: ChainMap[Any, Any] = ChainMap(plan.graph.constants | dict(values))
-        self.behind: dict[Var, tuple[Lag, Book, Array]] = {}
+        self.behind: dict[Var, tuple[Lag, Book]] = {}
         self.readers: dict[Var, tuple[Array, ...]] = defaultdict(tuple)
 
     def fork(self, values: Iterable[tuple[Var, Any]]) -> Self:
@@ -99,15 +99,14 @@ class Values:
         ]
         return rules.on_rows(how, operands, picked)
 
-    def fall_behind(self, lag: Lag, book: Book, entries: Array | None = None) -> None:
-        entries = ledger.entries(lag.layout, book) if entries is None else entries
-        self.behind |= dict.fromkeys(lag.arrays, (lag, book, entries))
+    def fall_behind(self, lag: Lag, book: Book) -> None:
+        self.behind |= dict.fromkeys(lag.arrays, (lag, book))
 
     def _caught_up(self, var: Var, picked: Picked) -> Array:
-        lag, book, entries = self.behind[var]
+        lag, book = self.behind[var]
         if (key := (lag.arrays[0], picked, "caught up")) not in self.known:
             arrays = [*map(self.value, lag.arrays)]
-            self.known[key] = ledger.caught_up(lag.layout, arrays, book.stamps, entries, picked)
+            self.known[key] = ledger.caught_up(lag.layout, arrays, book, picked)
         return self.known[key][lag.arrays.index(var)]
 
     def head(self, variables: Iterable[Var]) -> Var:
