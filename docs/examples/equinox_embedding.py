@@ -1,4 +1,4 @@
-"""Trains an Equinox model with Adagrad, touching only the batch's rows of its embedding."""
+"""Trains a stock Equinox model with Adagrad, which leaves unused rows alone."""
 
 import equinox as eqx
 import jax
@@ -27,17 +27,14 @@ def loss(model, ids, labels):
     return optax.softmax_cross_entropy_with_integer_labels(jax.vmap(model)(ids), labels).mean()
 
 
-tx = optax.chain(optax.clip_by_global_norm(1.0), ja.adagrad(0.2))
+tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.2))
 
 
 @eqx.filter_jit(donate="all")
+@ja.sparse
 def step(model, opt_state, ids, labels):
-    params, static = eqx.partition(model, eqx.is_array)
-    rows = ja.select_rows(params, {"embed": {"weight": ids}})  # Keys stand for attributes.
-    small_model = eqx.combine(rows.params, static)
-    grads = eqx.filter_grad(loss)(small_model, rows.ids["embed"]["weight"], labels)
-    params, opt_state = ja.update_rows(tx, grads, opt_state, params, rows)
-    return eqx.combine(params, static), opt_state
+    updates, opt_state = tx.update(eqx.filter_grad(loss)(model, ids, labels), opt_state)
+    return eqx.apply_updates(model, updates), opt_state
 
 
 train_ids, test_ids, train_labels, test_labels = load()

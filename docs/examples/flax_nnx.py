@@ -1,8 +1,5 @@
-"""Trains a Flax NNX model with Adagrad, touching only the batch's rows of its embedding."""
+"""Trains a stock Flax NNX model with AdamW at one step a call, which takes `catch_up`."""
 
-from functools import partial
-
-import jax
 import numpy as np
 import optax
 from digit_data import VOCABULARY, batches, load
@@ -20,28 +17,29 @@ class Classifier(nnx.Module):
         return self.head(nnx.tanh(self.embed(ids).sum(axis=1)))
 
 
-def loss(params, ids, labels):
-    logits = nnx.merge(graphdef, params)(ids)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+def loss(model, ids, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(model(ids), labels).mean()
 
 
-tx = optax.chain(optax.clip_by_global_norm(1.0), ja.adagrad(0.5))
+@nnx.jit(donate_argnums=(0, 1))
+@ja.sparse
+def step(model, optimizer, ids, labels):
+    optimizer.update(model, nnx.grad(loss)(model, ids, labels))
 
 
-@partial(jax.jit, donate_argnums=(0, 1))
-def step(params, opt_state, ids, labels):
-    rows = ja.select_rows(params, {"embed": {"embedding": ids}})
-    grads = jax.grad(loss)(rows.params, rows.ids["embed"]["embedding"], labels)
-    return ja.update_rows(tx, grads, opt_state, params, rows)
+def settle(model, optimizer):
+    """Brings every row up to date, before the model is used without its optimizer."""
+    params, opt_state = ja.settle(*nnx.as_pure((nnx.state(model, nnx.Param), optimizer.opt_state)))
+    nnx.update(model, params)
+    nnx.update(optimizer.opt_state, nnx.state(opt_state))
 
 
 train_ids, test_ids, train_labels, test_labels = load()
 model = Classifier(nnx.Rngs(0))
-graphdef, params = nnx.split(model, nnx.Param)
-opt_state = tx.init(params)
+optimizer = nnx.Optimizer(model, ja.catch_up(optax.adamw(0.003)), wrt=nnx.Param)
 for ids, labels in batches(train_ids, train_labels):
-    params, opt_state = step(params, opt_state, ids, labels)
-nnx.update(model, params)  # The first step donated the model's own arrays.
+    step(model, optimizer, ids, labels)
+settle(model, optimizer)
 
 accuracy = np.mean(model(test_ids).argmax(axis=1) == test_labels)
 print(f"held-out accuracy {accuracy:.1%}")

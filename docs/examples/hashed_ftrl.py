@@ -1,11 +1,10 @@
-"""Trains a sparse linear classifier on hashed features, with FTRL and row steps.
+"""Trains a sparse linear classifier on hashed features, with TensorFlow's sparse FTRL.
 
 The table has a million rows. A step reads and writes only those that its batch names, and FTRL's
 L1 penalty keeps most of them at exactly zero.
 """
 
 import zlib
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -39,14 +38,13 @@ def loss(params, ids, labels):
     return optax.softmax_cross_entropy_with_integer_labels(logits(params, ids), labels).sum()
 
 
-tx = ja.ftrl(0.2, l1=1.0)
+tx = ja.lazy(ja.ftrl(0.2, l1=1.0))  # A dense step of FTRL would rebuild every row.
 
 
-@partial(jax.jit, donate_argnums=(0, 1))
+@jax.jit(donate_argnums=(0, 1))
+@ja.sparse
 def step(params, opt_state, ids, labels):
-    rows = ja.select_rows(params, {"table": ids})
-    grads = jax.grad(loss)(rows.params, rows.ids["table"], labels)
-    return ja.update_rows(tx, grads, opt_state, params, rows)
+    return ja.apply_gradients(tx, jax.grad(loss)(params, ids, labels), opt_state, params)
 
 
 train_ids, test_ids, train_labels, test_labels = load(hashed)

@@ -5,16 +5,18 @@ import runpy
 import subprocess
 import sys
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
+
+import jaxapply as ja
+from jaxapply._sparse import decorator
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
@@ -43,39 +45,39 @@ def optimized():
         jax.config.update("jax_disable_most_optimizations", before)
 
 
-def check_embedding_model(example, start, end, table, loss):
-    """Adagrad rests where the gradient is zero, so steps on rows must equal dense steps."""
+@pytest.fixture
+def check_against_stock(run, monkeypatch):
+    """Runs a script on rows, and again with nothing of jaxapply's in its step."""
 
-    @partial(jax.jit, donate_argnums=(0, 1))
-    def dense_step(params, opt_state, *batch):
-        updates, opt_state = example.tx.update(jax.grad(loss)(params, *batch), opt_state, params)
-        return optax.apply_updates(params, updates), opt_state
+    def check(name, weights):
+        with mock.patch.object(decorator, "run", wraps=decorator.run) as on_rows:
+            example = run(name)
+        assert on_rows.called and example.accuracy > 0.93
+        monkeypatch.setattr(ja, "sparse", lambda step: step)
+        monkeypatch.setattr(ja, "catch_up", lambda tx: tx)
+        with optimized():
+            stock = run(name)
+        actual, expected = (jax.tree.leaves(weights(x)) for x in (example, stock))
+        chex.assert_trees_all_close(actual, expected, atol=1e-4)
 
-    dense, opt_state = jax.tree.map(jnp.copy, start), example.tx.init(start)
-    with optimized():
-        for batch in example.batches(example.train_ids, example.train_labels):
-            dense, opt_state = dense_step(dense, opt_state, *batch)
-
-    assert example.accuracy > 0.93
-    chex.assert_trees_all_close(end, dense, atol=1e-4)
-    before, after = np.asarray(table(start)), np.asarray(table(end))
-    changed = np.flatnonzero((before != after).any(axis=1))
-    np.testing.assert_array_equal(changed, np.unique(example.train_ids))
+    return check
 
 
+@pytest.mark.slow
 def test_quickstart(run, capsys):
-    run("quickstart")
+    with optimized():
+        example = run("quickstart")
     output = capsys.readouterr().out
 
-    assert re.findall(r"^\w+$", output, re.MULTILINE) == ["gradient_descent", "add_sign", "ftrl"]
-    losses = np.reshape(figures("training loss", output), (3, -1))
-    assert (losses[:, -1] < losses[:, 0]).all()
-    descent, add_sign, ftrl = figures("held-out accuracy", output)
-    assert min(descent, add_sign, ftrl) >= 95
-    # A pixel that is blank in every image leaves zeros under any optimizer.
-    descent, add_sign, ftrl = figures("exactly zero", output)
-    assert max(descent, add_sign) < 10
-    assert ftrl > 40
+    assert example.ROWS >= 1_000_000 and output.count("ms a step") == 2
+    (distance,) = figures("differ by", output)
+    assert 0 < distance < 1e-4
+    losses = figures("loss", output)
+    assert losses[-1] < losses[0] < np.log(example.BATCH) - 1
+    neighbours = {x: y.split(", ") for x, y in re.findall(r"^  (\w+): (.*)", output, re.MULTILINE)}
+    assert {"day", "year"} & {*neighbours["month"]}
+    assert {"connect", "connection", "connected"} & {*neighbours["socket"]}
+    assert "directory" in neighbours["directry"]
 
 
 @pytest.mark.slow
@@ -107,56 +109,17 @@ def test_hashed_ftrl(run):
 
 
 @pytest.mark.slow
-def test_flax_linen(run):
-    example = run("flax_linen")
-
-    def table(params):
-        return params["embed"]["embedding"]
-
-    check_embedding_model(example, example.init(), example.params, table, example.loss)
+def test_flax_linen(check_against_stock):
+    check_against_stock("flax_linen", lambda x: x.state.params)
 
 
 @pytest.mark.slow
-def test_flax_nnx(run):
+def test_flax_nnx(check_against_stock):
     # NNX imports JAX's private names, so a new JAX can break it until Flax's next release.
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-    example = run("flax_nnx")
-
-    def table(params):
-        return params["embed"]["embedding"][...]
-
-    start, end = nnx.state(example.Classifier(nnx.Rngs(0))), nnx.state(example.model)
-    check_embedding_model(example, start, end, table, example.loss)
+    check_against_stock("flax_nnx", lambda x: nnx.state(x.model))
 
 
 @pytest.mark.slow
-def test_flax_nnx_optimizer(run):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-    example = run("flax_nnx_optimizer")
-    model = example.Classifier(nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, optax.adamw(0.01, eps=1e-12, weight_decay=0.1), wrt=nnx.Param)
-
-    @nnx.jit
-    def dense_step(model, optimizer, *batch):
-        optimizer.update(model, nnx.grad(example.loss)(model, *batch))
-
-    with optimized():
-        for batch in example.batches(example.train_ids, example.train_labels):
-            dense_step(model, optimizer, *batch)
-
-    assert example.accuracy > 0.93
-    assert example.optimizer.step[...] == optimizer.step[...]
-    chex.assert_trees_all_close(nnx.state(example.model), nnx.state(model), atol=1e-3)
-
-
-@pytest.mark.slow
-def test_equinox_embedding(run):
-    example = run("equinox_embedding")
-    eqx = example.eqx
-    start, static = eqx.partition(example.Classifier(jax.random.key(0)), eqx.is_array)
-
-    def loss(params, *batch):
-        return example.loss(eqx.combine(params, static), *batch)
-
-    end = eqx.filter(example.model, eqx.is_array)
-    check_embedding_model(example, start, end, lambda model: model.embed.weight, loss)
+def test_equinox_embedding(check_against_stock):
+    check_against_stock("equinox_embedding", lambda x: x.eqx.filter(x.model, x.eqx.is_array))
