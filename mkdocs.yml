@@ -5,13 +5,14 @@ theme:
   features: [content.code.copy, navigation.footer]
 nav:
   - index.md
-  - optimizers.md
   - Large tables:
-      - Row steps: rows.md
-      - row-optimizers.md
+      - A dense step on rows: rows.md
       - catch-up.md
+      - row-optimizers.md
       - recipes.md
       - devices.md
+      - by-hand.md
+  - optimizers.md
   - tensorflow.md
   - converting.md
   - Ref and threads: ref.md

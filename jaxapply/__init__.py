@@ -97,7 +97,7 @@ from ._state_ops import (
 )
 from ._step import apply_gradients
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AdadeltaState",

@@ -1,4 +1,4 @@
-"""Trains a stock Flax linen model with AdamW. Each call scans an epoch, so nothing is left stale."""
+"""Trains a stock Flax linen model with AdamW, which runs on rows since each call scans an epoch."""
 
 import flax.linen as nn
 import jax
