@@ -33,7 +33,7 @@ from .layout import Feature, Layout, Step, array
 
 _LENGTH = 1024  # The steps that a ledger holds.
 _TERMS = 6  # Of a polynomial.
-_TOLERANCE = 2e-4  # For a polynomial's estimated error, as a share of its value.
+_TOLERANCE = 1e-3  # For a polynomial's estimated error, as a share of its value.
 _BLOCK = 2**13  # The most rows that catch up at a time.
 
 _NODES = (1 - np.cos(np.pi * np.arange(_TERMS) / (_TERMS - 1))) / 2  # Chebyshev's, from 0 to 1.

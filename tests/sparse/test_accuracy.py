@@ -92,6 +92,24 @@ def test_distance_from_float64(name):
     assert max(in_a_scan, in_calls) <= max(2 * dense, 1e-3 if "eps near" in name else 1e-5)
 
 
+@pytest.mark.parametrize("b1, b2", [(0.9, 0.999), (0.9, 0.95), (0.9, 0.9), (0.99, 0.95)])
+def test_no_row_is_far_off_whatever_its_root_is_beside_eps(b1, b2):
+    """Sixty rows get one gradient each, of 1e-11 to 1e-3, and then coast."""
+    tx, sizes = optax.adam(1e-3, b1, b2), np.geomspace(1e-11, 1e-3, 60)
+    step = stepper(tx, lambda table, i: table[np.arange(60) + 60 * (i != 100), 0] @ sizes)
+
+    def train(state, steps):
+        return jax.lax.fori_loop(0, steps, lambda i, x: step(x, i)[0], state)[0]
+
+    with jax.enable_x64():
+        state, ours, dense = (
+            start(tx, np.zeros(TABLE.shape)),
+            *map(jax.jit, (strictly(train), train)),
+        )
+        for steps in 120, 200, 400, 1000:
+            np.testing.assert_allclose(ours(state, steps)[:60], dense(state, steps)[:60], 1e-3)
+
+
 def test_float64_keeps_its_digits():
     with jax.enable_x64():
         tx, batches = optax.adamw(0.01, eps=1e-20, weight_decay=0.1), BATCHES[:300]
