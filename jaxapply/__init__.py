@@ -96,6 +96,7 @@ from ._state_ops import (
     scatter_update,
 )
 from ._step import apply_gradients
+from ._upgrade import upgrade
 
 __version__ = "0.3.0"
 
@@ -188,6 +189,7 @@ __all__ = [
     "sparse_apply_proximal_gradient_descent",
     "sparse_apply_rms_prop",
     "update_rows",
+    "upgrade",
 ]
 
 # A pickle records the module of a class. Name the public one, so that private files can be moved.

@@ -20,7 +20,7 @@ from .._core.types import ScalarOrSchedule, Tree
 from .._sparse.ledger import new_book
 from .._sparse.marks import for_update, settled
 from .._sparse.state import Account, CatchUpState, accounts, is_state, states_in, with_books, words
-from .tracing import layouts
+from .tables import layouts
 
 _OP = "catch_up"
 

@@ -13,19 +13,19 @@ from .marks import book_of, for_update
 
 
 def with_derivative(step: Callable[..., Any], dense: Callable[..., Any], *arrays: Any) -> Any:
-    """`step(*arrays)`, whose derivative is that of `dense`."""
-    if not all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in arrays):
+    """`step(*arrays)`, whose derivative is that of `dense`. Each argument may be a tree."""
+    if not all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in jax.tree.leaves(arrays)):
         return step(*arrays)  # A custom rule cannot write to a mutable array.
     if jax.config.jax_debug_nans and eager():  # type: ignore[attr-defined]
         return dense(*arrays)  # Rows of padding may be NaN, and nothing stores them.
 
     def derivative(primals: Any, tangents: Any) -> Any:
+        (primals, structure), tangents = jax.tree.flatten(primals), jax.tree.leaves(tangents)
         varied = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
 
         def of_varied(*values: Any) -> Any:
-            return dense(
-                *(dict(enumerate(primals)) | dict(zip(varied, values, strict=True))).values()
-            )
+            given = dict(enumerate(primals)) | dict(zip(varied, values, strict=True))
+            return dense(*jax.tree.unflatten(structure, given.values()))
 
         return jax.jvp(of_varied, [primals[i] for i in varied], [tangents[i] for i in varied])
 
