@@ -81,7 +81,7 @@ class _Indexed(Access):
         self.unique = self.whole_rows and self.params["unique_indices"] and not self.clamps
 
     def ids(self, operands: Sequence[Any], table: Any) -> Array:
-        columns = [*jnp.unstack(whole(_as_int32(operands[0]), table), axis=-1)]
+        columns = [*jnp.unstack(_as_int32(whole(operands[0], table)), axis=-1)]
         ids = columns.pop(self.axes.index(0))
         if self.clamps:
             return jnp.clip(ids, 0, self.height - 1)
@@ -112,8 +112,8 @@ class _Indexed(Access):
 
     def added(self, places: Any, operands: Sequence[Any], picked: Picked) -> Array:
         """What a scatter of whole rows adds to each. `places` is None if those are its own ids."""
-        values = jnp.reshape(operands[1], self.batch + shape(self.table)[1:])
-        values = whole(values, picked.table, len(self.batch))
+        values = whole(operands[1], picked.table, len(self.batch))
+        values = jnp.reshape(values, self.batch + shape(self.table)[1:])
         if places is None:
             values = values.reshape(self.count, *values.shape[len(self.batch) :])
         else:

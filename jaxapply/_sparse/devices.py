@@ -5,6 +5,7 @@ other devices own. So each real row is there once, and no slot travels. This nee
 since on automatic ones a traced function cannot see how a table is split.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,6 +59,11 @@ class Picked:
         sharding = self.sharding(like)
         return rows if sharding is None else jax.sharding.reshard(rows, sharding)
 
+    def admit(self, x: Array) -> Array:
+        """`x` on the table's explicit axes, if it was computed under `auto_axes`."""
+        hidden = set(jax.typeof(x).sharding.mesh.auto_axes) & set(self._mesh.explicit_axes)
+        return whole(x, self.table) if hidden else x
+
     def _owns(self, arrays: Sequence[Array]) -> bool:
         return bool(self._axes) and all(_spec(jax.typeof(x))[0] == self._axes for x in arrays)
 
@@ -95,10 +101,34 @@ class Picked:
 
     def collect(self, rows: Array) -> Array:
         """The inverse of `spread`, for rows whose padding is zero."""
-        if not self._axes:
-            return rows
+        if not self._axes:  # Left free, XLA would send on every slot that they were made from.
+            return whole(rows, self.table, 1)
         spec = PartitionSpec(None, *_spec(jax.typeof(rows))[1:])
         return self._on_each(lambda x: jax.lax.psum(x, self._axes), spec, rows)
+
+
+def side_by_side(function: Callable[..., list[Array]], arrays: list[Array]) -> list[Array]:
+    """The arrays after `function(first row, parts)`, for parts whose rows lie on one device.
+
+    A split of the rows divides both their number and the mesh, so this needs no sight of it.
+    """
+    like = jax.typeof(arrays[0])
+    mesh, height = like.sharding.mesh, like.shape[0]
+    axes = (*mesh.auto_axes, *jax.tree.leaves(_spec(like)[0]))
+    count = math.gcd(height, math.prod(mesh.shape[x] for x in axes))
+    if count == 1:
+        return function(0, arrays)
+
+    def reshaped(x: Array, start: tuple[int, ...], dropped: int) -> Array:
+        spec = _spec(like)[0], *[None] * (len(start) - 1), *_spec(jax.typeof(x))[dropped:]
+        sharding = NamedSharding(mesh, PartitionSpec(*spec)) if mesh.explicit_axes else None
+        return jax.lax.reshape(x, start + x.shape[dropped:], out_sharding=sharding)
+
+    firsts = reshaped(jnp.arange(0, height, height // count, jnp.int32), (count,), 1)
+    parts = jax.vmap(function)(firsts, [reshaped(x, (count, height // count), 1) for x in arrays])
+    return [
+        shard_like(reshaped(x, (height,), 2), old) for x, old in zip(parts, arrays, strict=True)
+    ]
 
 
 def _spec(like: Any) -> PartitionSpec:

@@ -27,7 +27,7 @@ from .._core.rows import take_or_zero
 from .._core.transform import per_row
 from .._native import fuse, fuse_with_extras
 from .coefficients import UNIT, ZERO, Coefficient
-from .devices import Picked
+from .devices import Picked, side_by_side
 from .idle import Peak
 from .layout import Feature, Layout, Step, array
 
@@ -248,7 +248,15 @@ def swept(
 
     Those then count from now, so a row that has taken a step past the ledger's last has 1.
     """
-    table = jax.typeof(arrays[0])
+    sweep = partial(_swept, layout, book, due, seed)
+    *new, stamps = side_by_side(sweep, [*arrays, book.stamps])
+    return new, stamps
+
+
+def _swept(
+    layout: Layout, book: Book, due: Array, seed: Seed | None, first: Any, parts: list[Array]
+) -> list[Array]:
+    table = jax.typeof(parts[0])
     height = table.shape[0]
     size = min(_BLOCK, -(-height // 64))
 
@@ -265,12 +273,11 @@ def swept(
             *arrays, stamps = state
             rows = caught_up(layout, arrays, book._replace(stamps=stamps), picked)
             pairs = zip(rows, arrays, layout.features, strict=True)
-            rows = [rounded(new, old.dtype, picked.ids, i) for new, old, i in pairs]
+            rows = [rounded(new, old.dtype, first + ids, i) for new, old, i in pairs]
             ahead = (picked.take(stamps) > book.age).astype(jnp.int32)
             return picked.put(state, [*rows, ahead], [])
 
         return fuse(step, state)
 
-    start = [vary_like(x, due, *arrays) for x in (*arrays, book.stamps)]
-    *new, stamps = lax.fori_loop(0, jnp.where(due, -(-height // size), 0), block, start)
-    return new, stamps
+    start = [vary_like(x, due, *parts) for x in parts]
+    return lax.fori_loop(0, jnp.where(due, -(-height // size), 0), block, start)

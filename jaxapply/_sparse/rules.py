@@ -89,7 +89,7 @@ def on_rows(equation: Equation, operands: Sequence[Any], picked: Picked) -> Arra
     result: Any = equation.outvars[0].aval
     # A table that has been flattened has several entries for each of its rows.
     size = len(picked.ids) * (result.shape[0] // picked.table.shape[0]), *result.shape[1:]
-    sharding = picked.sharding(result)
+    sharding, operands = picked.sharding(result), [*map(picked.admit, operands)]
     if name in COPIES:
         rows = operands[0]
     elif name == "iota" and params["dimension"] == 0:
