@@ -15,7 +15,7 @@ nav:
   - optimizers.md
   - tensorflow.md
   - converting.md
-  - Ref and threads: ref.md
+  - Ref and function: ref.md
   - Performance:
       - Getting and measuring speed: performance.md
       - native.md

@@ -151,8 +151,27 @@ def _eager(op, on_refs):
     return {US: calling(pure), "bare `jit`": calling(jax.jit(pure))} | theirs
 
 
+def _compiled(op):
+    """A step that takes the gradient, and returns the sum of the variable."""
+    state, operands = op.inputs(1000)
+    refs = dict(zip(op.state, map(ja.Ref, state), strict=True))
+    grad = jnp.array(operands[op.grad])
+
+    @ja.function
+    def step(grad):
+        getattr(ja.raw_ops, op.resource_name)(**refs, **op.numbers, **{op.grad: grad})
+        return jnp.sum(refs["var"])
+
+    return {
+        US: Contender(lambda: step(grad).block_until_ready(), refs["var"].numpy),
+        "TensorFlow": peers.tf_function(op, state, operands[op.grad]),
+    }
+
+
 def eager():
     """An eager call on 1,000 elements"""
     for name in "ApplyGradientDescent", "ApplyAdam", "ApplyFtrl", "SparseApplyAdagrad":
         yield f"{name}, pure", partial(_eager, Op(name), on_refs=False)
         yield f"{name}, on Refs", partial(_eager, Op(name), on_refs=True)
+    for name in "ApplyGradientDescent", "ApplyAdam":
+        yield f"{name}, in a function", partial(_compiled, Op(name))

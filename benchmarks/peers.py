@@ -44,6 +44,20 @@ def _bound(op, state, operands):
     return variables[0], call
 
 
+def tf_function(op, state, grad):
+    """A `tf.function` that applies the raw op to its argument, and returns the variable's sum."""
+    if not tf:
+        return None
+    var, call = _bound(op, state, op.numbers)
+
+    @tf.function(autograph=False)
+    def step(grad):
+        call(**{op.grad: grad})
+        return tf.reduce_sum(var)
+
+    return _cycling(step, [(tf.constant(grad),)], var.numpy)
+
+
 def tf_op(op, state, operands, ids=None, agrees=True):
     """TensorFlow's eager raw op. A sparse one takes each batch of `ids` in turn."""
     if not tf:

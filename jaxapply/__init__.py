@@ -2,6 +2,7 @@
 
 from . import raw_ops
 from ._from_tensorflow import from_keras_config, from_tensorflow
+from ._function import function
 from ._optimizers.adadelta import AdadeltaState, adadelta, apply_adadelta, sparse_apply_adadelta
 from ._optimizers.adagrad import (
     AdagradState,
@@ -147,6 +148,7 @@ __all__ = [
     "from_keras_config",
     "from_tensorflow",
     "ftrl",
+    "function",
     "gradient_descent",
     "keras_momentum",
     "lazy",

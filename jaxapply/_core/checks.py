@@ -70,6 +70,8 @@ def _numeric(op: str, name: str, value: Any) -> Any:
     """A JAX array as it is; anything else that holds numbers as an array of our own."""
     if isinstance(value, (InPlace, jax.Array)):
         return value
+    if type(value) is np.ndarray and kind(value.dtype) != "?":
+        return value.copy()  # The caller may refill it before JAX has read it.
     if hasattr(value, "read_value"):
         remedy = "a mutable variable: pass its `read_value()`, or update a `Ref` with `raw_ops`"
         raise TypeError(must(op, name, "be an array", remedy))
@@ -77,7 +79,6 @@ def _numeric(op: str, name: str, value: Any) -> Any:
     if all(isinstance(x, (*_NUMBER, range)) or hasattr(x, "__array__") for x in items):
         traced = any(isinstance(x, jax.core.Tracer) for x in items)
         try:
-            # JAX reads NumPy's memory after the call returns, when the caller may be refilling it.
             result = jnp.asarray(value) if traced else np.asarray(value).copy()
         except (TypeError, ValueError):
             raise ValueError(must(op, name, "be rectangular", reprlib.repr(value))) from None
@@ -124,7 +125,7 @@ def operand(op: str, name: str, value: Any, dtype: np.dtype, *shapes: tuple[int,
 
     Only values with a default dtype are converted: Python's numbers and NumPy's 64-bit types.
     """
-    result = _numeric(op, name, value)
+    result = value if isinstance(value, jax.Array) else _numeric(op, name, value)
     if shapes and result.shape not in shapes:
         allowed = " or ".join(map(str, shapes))
         raise ValueError(must(op, name, f"have shape {allowed}", f"shape {result.shape}"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -54,13 +54,16 @@ class Rule:
         self, op: str, given: Mapping[str, Any], allow_complex: bool
     ) -> tuple[Flags, dict[str, Any]]:
         """Checks an op's flags and hyperparameters, and returns them apart."""
-        flags = self.checked_flags(op, given)
-        limits = self.limits(**dict(flags))
-        return flags, {
-            key: checks.scalar(op, key, x, limits.get(key), allow_complex=allow_complex)
-            for key, x in given.items()
-            if key not in self.flags
-        }
+        flags = self.checked_flags(op, given) if self.flags else ()
+        limits, hypers = _limits(self, flags), {}
+        for key, x in given.items():
+            if type(x) is float and key not in limits and key not in self.flags:
+                hypers[key] = x
+            elif key not in self.flags:
+                hypers[key] = checks.scalar(
+                    op, key, x, limits.get(key), allow_complex=allow_complex
+                )
+        return flags, hypers
 
     @partial(jax.jit, static_argnums=(0, 1))  # So that leaves of one shape are traced once.
     def step(
@@ -106,3 +109,8 @@ class Rule:
             round_square(x, old.dtype) if name in self.squares else x.astype(old.dtype)
             for name, x, old in zip(self.slots, new, slots, strict=True)
         ]
+
+
+@cache
+def _limits(rule: Rule, flags: Flags) -> Limits:
+    return rule.limits(**dict(flags))

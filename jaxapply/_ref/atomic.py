@@ -1,60 +1,61 @@
-"""Makes a call on variables indivisible, for other threads and for Ctrl-C."""
+"""Makes a call on variables indivisible, for other threads and for signal handlers."""
 
-import _signal  # type: ignore[import-not-found]  # The `signal` wrapper is 5 times slower.
-import os
-import threading
-from collections.abc import Iterable
+from _signal import getsignal, signal, valid_signals  # type: ignore  # `signal` is 5 times slower.
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from threading import get_ident, main_thread
 from typing import Any
-from weakref import WeakSet
 
-
-class Lockable:
-    """Something with a lock of its own, so that a slow call on it delays nothing else."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        _LOCKABLES.add(self)
+_SIGNALS = tuple(valid_signals())
 
 
 class Atomic:
-    """A `with` block that holds the locks of `items`, and postpones Ctrl-C until it has ended.
+    """A `with` block that holds `locks`, and postpones every signal handler until it has ended.
 
-    JAX deletes an array that it overwrites before it returns the new one, so an exception between
-    the two would lose the value. A nested block may lock only what the outer one already holds.
+    JAX deletes an array that it overwrites before it returns the new one. A handler that ran
+    between the two would find no value, and one that raised would lose it. With `at_once`, handlers
+    are not postponed but run inside that context.
     """
 
-    def __init__(self, items: Iterable[Lockable]) -> None:
-        self.items = sorted(items, key=id)  # Locks that are taken in one order cannot deadlock.
-        self.handler: Any = None
-        self.interrupt: tuple[Any, ...] = ()
+    def __init__(self, locks: Sequence[Any], at_once: Callable[[], Any] | None = None) -> None:
+        self.locks, self.at_once, self.open = locks, at_once, True
+        self.handlers: dict[int, Any] = {}
+        self.postponed: dict[int, Any] = {}
 
     def __enter__(self) -> None:
-        # Python runs handlers on the main thread alone, and only a callable one can raise.
-        if threading.get_ident() == threading.main_thread().ident and callable(
-            _signal.getsignal(_signal.SIGINT)
-        ):
-            self.handler = _signal.signal(_signal.SIGINT, self._postpone)
-        for item in self.items:
-            item.lock.acquire()
+        if get_ident() == main_thread().ident:  # No other thread runs handlers.
+            try:
+                for number in filter(getsignal, _SIGNALS):
+                    if callable(handler := getsignal(number)):
+                        self.handlers[number] = handler
+                        signal(number, self)
+            except BaseException:  # From a handler whose turn had not come.
+                self.locks = ()
+                self.__exit__()
+                raise
+        for lock in self.locks:
+            lock.acquire()
 
     def __exit__(self, *error: object) -> None:
-        for item in self.items:
-            item.lock.release()
-        if self.handler:
-            _signal.signal(_signal.SIGINT, self.handler)
-        if self.interrupt:
-            self.handler(*self.interrupt)
+        for lock in self.locks:
+            lock.release()
+        try:
+            for number, handler in self.handlers.items():
+                if getsignal(number) is self:
+                    signal(number, handler)
+        except BaseException:  # From a handler that was already back.
+            self.locks = ()
+            self.__exit__()
+            raise
+        self.open = False
+        if self.postponed:
+            with ExitStack() as stack:  # Each runs, even if an earlier one raises.
+                for number, frame in reversed(self.postponed.items()):
+                    stack.callback(self.handlers[number], number, frame)
 
-    def _postpone(self, *interrupt: object) -> None:
-        self.interrupt = interrupt
-
-
-def _renew_locks() -> None:
-    """In a forked child, the threads that held locks are gone."""
-    for item in _LOCKABLES:
-        item.lock = threading.RLock()
-
-
-_LOCKABLES: WeakSet[Lockable] = WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
+    def __call__(self, number: int, frame: Any) -> None:
+        if self.open and not self.at_once:
+            self.postponed[number] = frame
+        else:
+            with (self.at_once or nullcontext)():
+                self.handlers[number](number, frame)

@@ -1,141 +1,157 @@
-"""Where the value of a `Ref` lives, and how a checked call overwrites it."""
+"""Where the value of a `Ref` lives, and how it is read."""
 
+import os
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
+from threading import RLock
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
-from jax.tree_util import tree_flatten, tree_leaves
+from jax.extend.core import get_opaque_trace_state as trace_state
 
 from .._core import checks
-from .._core.call import Call
-from .atomic import Atomic, Lockable
+from .._native import eager
+from .atomic import Atomic
 
-_CAPTURED: WeakValueDictionary[int, "Cell"] = WeakValueDictionary()
-"""The cell of each `jax.Ref`, by its `id`, so that a `Ref` rebuilt from a pytree has one lock."""
+# The `Scope` being traced. It is part of JAX's cache keys, so `scan` and `jit` never reuse a body
+# that closes over the references of another scope.
+SCOPE = jax.make_user_context(None)
+
+_UNDER_JIT = (
+    "Ref: `jax.jit`, `scan`, `checkpoint` and the like would freeze the value of a `Ref` that they "
+    "close over, and lose its updates; put `jaxapply.function` (`ja.function`) around the "
+    "outermost function, in place of `jax.jit`"
+)
+_COPIED = (
+    "Ref: this one was passed through a JAX transformation or made inside one, so its update would "
+    "be lost; compile with `jaxapply.function` (`ja.function`) in place of `jax.jit`, and let the "
+    "functions inside that close over the `Ref`"
+)
+ESCAPED = (
+    "Ref: one that is made inside `jaxapply.function` lasts for one call, and cannot be kept; "
+    "make it before the call, or return it"
+)
 
 
-class Cell(Lockable, checks.InPlace):
-    """Holds a value as a plain array, which each update donates, until JAX needs a `jax.Ref`.
+class Cell(checks.InPlace):
+    """Holds a plain array. Updates donate it, so it is never handed out.
 
-    An eager call on a `jax.Ref` takes JAX's slow path, but only a `jax.Ref` can be updated by a
-    compiled function. The cell never goes back to an array, since that function may run again.
+    Attributes:
+        turn: Held throughout each call that uses the cell.
+        lock: Held to read the array or to replace it. It comes after every `turn`.
+        sharding: What updates must keep, or None on one device.
+        owner: A weak reference to the `Ref`.
+        identify: Called when code asks which `Ref` this is. A trace's stand-in raises there.
     """
 
-    def __init__(self, content: Any, *, plain: bool = False) -> None:
-        super().__init__()
-        self.content, self.plain = content, plain
-        # `content` may be any object, since pytree functions replace leaves with placeholders.
-        self.shape = getattr(content, "shape", ())
-        self.dtype = getattr(content, "dtype", np.dtype(object))
+    owner: Callable[[], Any]
+    type: Any
+    identify: Callable[[], Any] = tuple
 
-    @classmethod
-    def of(cls, value: Array | np.ndarray) -> "Cell":
-        """A new cell with a copy of `value`."""
-        with _without_nan_checks():
-            # Naming the dtype drops JAX's weak typing, which a variable must not have.
-            value = jnp.array(value, value.dtype)
-            # XLA may change the sharding of a donated array, but keeps that of a `jax.Ref`.
-            if _traced(value) or len(value.sharding.device_set) > 1:
-                return cls.from_leaf(jax.new_ref(value))
-        return cls(value, plain=True)
-
-    @classmethod
-    def from_leaf(cls, leaf: Any) -> "Cell":
-        """The cell behind a `jax.Ref`, a new one for an array, or a holder for anything else."""
-        if isinstance(leaf, jax.Ref):
-            return _CAPTURED.setdefault(id(leaf), cls(leaf))
-        if isinstance(leaf, (Array, np.ndarray)) and checks.kind(leaf.dtype) != "?":
-            return cls.of(checks.array("Ref", "value", leaf))
-        return cls(leaf)
-
-    @property
-    def readable(self) -> bool:
-        """Whether there is a value here, and not a placeholder."""
-        return self.plain or isinstance(self.content, jax.Ref)
-
-    def reference(self) -> Any:
-        """The `jax.Ref`, which is made on first use and outlives any trace in progress."""
-        with Atomic([self]):
-            if self.plain:
-                with jax.core.eval_context(), _without_nan_checks():
-                    self.content, self.plain = jax.new_ref(self.content), False
-                _CAPTURED[id(self.content)] = self
-            return self.content
+    def __init__(self, array: Any) -> None:
+        self.array = array
+        self.snapshot: Any = None
+        self.shape, self.dtype, self.type = array.shape, array.dtype, jax.typeof(array)
+        self.sharding = array.sharding if len(array.sharding.device_set) > 1 else None
+        self.turn, self.lock = RLock(), RLock()
+        _CELLS.add(self)
 
     def read(self, index: tuple[Any, ...] = ()) -> Array:
         """A copy of the value at `index`."""
-        with Atomic([self]), _without_nan_checks():
-            if self.plain and not _traced(self.content):
-                part = self.content[index] if index else self.content
-                return _copy(part) if part is self.content else part
-            # A `jax.Ref` lacks much of NumPy's indexing, but reads rows without copying the table.
-            if len(index) == 1 and np.issubdtype(getattr(index[0], "dtype", bool), np.integer):
-                return self.reference()[index]
-            return self.reference()[...][index]
+        if staged():
+            return self._reference()[...][index]
+        # A value that holds a NaN must stay readable, so that it can be repaired.
+        with Atomic([self.lock]), jax.debug_nans(False), jax.debug_infs(False):
+            part = self.array[index] if index else self.array
+            return _copy(part) if part is self.array else part
 
     def numpy(self) -> np.ndarray:
         """A copy of the value on the host."""
-        with Atomic([self]):
-            return np.array(
-                self.content if self.plain and not _traced(self.content) else self.read()
-            )
+        with Atomic([self.lock]):
+            return np.array(self.array if type(self) is Cell and not staged() else self.leaf())
+
+    def leaf(self) -> Any:
+        """A copy that all readers share until the next update. One of them may even donate it."""
+        if staged():
+            return self.read()
+        with Atomic([self.lock]):
+            if self.snapshot is None or self.snapshot.is_deleted():
+                with jax.core.eval_context():
+                    self.snapshot = self.read()
+            return self.snapshot
+
+    def write(self, value: Array) -> None:
+        """Stages an update."""
+        self._reference()[...] = value
+        SCOPE.value.written.add(self)
+
+    def _reference(self) -> Any:
+        if SCOPE.value is None:
+            raise TypeError(_UNDER_JIT)
+        return SCOPE.value.reference(self)
 
 
-def overwrite(call: Call) -> None:
-    """Runs a call whose state is made of cells, in place. The caller holds an `Atomic` of them."""
-    structure: Any
-    cells, structure = tree_flatten(call.state)
-    if debugging():  # Run on copies first, so that a NaN raises before any array is donated.
-        call._replace(state=structure.unflatten([cell.read() for cell in cells])).run()
-        with _without_nan_checks():
-            return overwrite(call)
-    plain = all([cell.plain for cell in cells])
-    if plain and not _traced(cells[0].content, *tree_leaves(call.operands)):
-        state = structure.unflatten([cell.content for cell in cells])
-        new = _on_arrays(call.kernel, call.static, state, call.operands)
-        for cell, array in zip(cells, new, strict=True):
-            cell.content = array
-    else:
-        state = structure.unflatten([cell.reference() for cell in cells])
-        _on_references(call.kernel, call.static, state, call.operands)
+class Traced(Cell):
+    """The cell of a `Ref` that JAX rebuilds from a leaf that is no value, or that a trace makes.
+
+    `array` is that leaf, and None once a scope holds the value. Only an update in the trace `home`
+    can make that change, since any other may be meant for the `Ref` that JAX copied.
+    """
+
+    def __init__(self, leaf: Any, home: Any = None) -> None:
+        self.array, self.home, self.sharding = leaf, home, None
+        self.shape = getattr(leaf, "shape", ())
+        self.dtype = getattr(leaf, "dtype", np.dtype(object))
+        self.type = jax.typeof(leaf) if isinstance(leaf, Array) else None
+        self.turn = self.lock = RLock()
+
+    def read(self, index: tuple[Any, ...] = ()) -> Array:
+        return jnp.copy(self.leaf()[index])
+
+    def leaf(self) -> Any:
+        if self.array is None and self.type:
+            return self._reference()[...]
+        if self.home != trace_state():  # An inner trace would not see a later update.
+            self.home = None
+        return self.array
+
+    def write(self, value: Array) -> None:
+        if self.array is None:
+            super().write(value)
+        elif SCOPE.value and self.home == trace_state():
+            SCOPE.value.adopt(self, value)
+            self.array = None
+        else:
+            raise TypeError(_COPIED)
+
+    def _reference(self) -> Any:
+        if SCOPE.value is None:
+            raise TypeError(ESCAPED)
+        return super()._reference()
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _on_arrays(kernel: Callable[..., Any], static: Any, state: Any, operands: Any) -> list[Array]:
-    return tree_leaves(kernel(*static, state, *operands))
+def owned(value: Any) -> Array:
+    """A copy of `value`, without JAX's weak typing, which a variable must not have."""
+    with jax.debug_nans(False), jax.debug_infs(False):
+        return jnp.array(value, value.dtype)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _on_references(kernel: Callable[..., Any], static: Any, state: Any, operands: Any) -> None:
-    new = kernel(*static, jax.tree.map(lambda reference: reference[...], state), *operands)
-    for reference, value in zip(tree_leaves(state), tree_leaves(new), strict=True):
-        reference[...] = value
+def staged() -> bool:
+    """Whether work is being compiled. `grad` and `vmap` alone run it at once."""
+    return not eager() and (SCOPE.value is not None or isinstance(jax.lax.stage(0), Tracer))
+
+
+def _renew_locks() -> None:
+    """In a forked child, the threads that held locks are gone."""
+    for cell in _CELLS:
+        cell.turn, cell.lock = RLock(), RLock()
 
 
 _copy = jax.jit(jnp.copy)  # Several times quicker than calling it eagerly.
-
-
-def _traced(array: Array, *others: Any) -> bool:
-    """Whether work on these would be traced. Under `jit` all work is, even on a constant."""
-    return any([isinstance(x, Tracer) for x in (jax.lax.stage(array), *others)])
-
-
-def debugging() -> bool:
-    """Whether JAX is checking results for NaNs or infinities."""
-    return jax.debug_nans.value or jax.debug_infs.value
-
-
-def _without_nan_checks() -> ExitStack:
-    """Turns off JAX's NaN checks, which raise between deleting a value and storing the new one."""
-    stack = ExitStack()
-    if debugging():
-        stack.enter_context(jax.debug_nans(False))
-        stack.enter_context(jax.debug_infs(False))
-    return stack
+_CELLS: WeakSet[Cell] = WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

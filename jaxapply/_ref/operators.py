@@ -76,7 +76,6 @@ class Operators:
     __le__, __ge__ = _both_ways(operator.le)
     __eq__: Any = _binary(operator.eq)
     __ne__: Any = _binary(operator.ne)
-    __hash__ = object.__hash__
 
     __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
     __invert__, __abs__ = _unary(operator.invert), _unary(abs)

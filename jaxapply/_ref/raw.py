@@ -12,9 +12,10 @@ from .._core.call import Call
 from .._core.dense import dense_call
 from .._core.rule import Rule
 from .._core.sparse import sparse_call
+from .._native import eager
 from .._state_ops import assign_call, count_call, scatter_call, scatter_nd_call
-from .atomic import Atomic
-from .cell import Cell, overwrite
+from .cell import Cell
+from .commit import overwrite, turn_of
 from .variable import Ref, update
 
 Op = Callable[..., Any]
@@ -103,15 +104,16 @@ def _form(
             try:
                 signature.bind(*positional, **given)  # It is slow, so it only words the error.
             except TypeError as error:
-                raise TypeError(
-                    f"{op}: {error}; it takes the keywords {', '.join(names)}"
-                ) from None
-        cells = [_cell(op, x, given[x]) for x in variables]
-        _refuse_aliases(op, given)
-        for x, default in attrs.items():
-            if given.get(x) is None:
-                given[x] = default
-        update(op, check, how, cells, {x: given[x] for x in inputs})
+                takes = f"it takes the keywords {', '.join(names)}"
+                raise TypeError(f"{op}: {error}; {takes}") from None
+        refs: dict[Cell, str] = {}
+        for name, x in given.items():
+            if isinstance(x, Ref) and (same := refs.setdefault(x._cell, name)) is not name:
+                got = f"the same as `{same}`"
+                raise ValueError(checks.must(op, name, "be a Ref of its own", got))
+        cells = [x._cell if type(x := given[y]) is Ref else _cell(op, y, x) for y in variables]
+        operands = {x: y if (y := given.get(x)) is not None else attrs.get(x) for x in inputs}
+        update(op, check, how, cells, operands)
         return given[names[0]] if returns_ref else None
 
     call.__name__ = call.__qualname__ = op
@@ -130,9 +132,9 @@ def count(op: str, name: str, ref: Any, limit: int, dtype: Any = None) -> Array:
     cell = _cell(op, name, ref)
     if dtype is not None and checks.data_type(op, "T", dtype) != ref.dtype:
         raise TypeError(checks.must(op, "T", f"be the variable's dtype {ref.dtype}", dtype))
-    with Atomic([cell]):
+    with turn_of([cell]):
         old = cell.read()
-        overwrite(count_call(op, old, limit)._replace(state=cell))
+        overwrite([cell], *count_call(op, old, limit).flat(), eager())
     return old
 
 
@@ -141,10 +143,3 @@ def _cell(op: str, name: str, value: Any) -> Cell:
         received = f"{type(value).__name__}; wrap it in `jaxapply.Ref`, or call the pure op"
         raise TypeError(checks.must(op, name, "be a Ref", received))
     return value._cell
-
-
-def _refuse_aliases(op: str, given: dict[str, Any]) -> None:
-    seen: dict[Cell, str] = {}
-    for name, value in given.items():
-        if isinstance(value, Ref) and (other := seen.setdefault(value._cell, name)) != name:
-            raise ValueError(checks.must(op, name, "be a Ref of its own", f"the same as `{other}`"))

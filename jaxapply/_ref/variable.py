@@ -1,27 +1,29 @@
 """A mutable variable, for code written in TensorFlow's style."""
 
 import math
-import sys
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Never, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Never, Protocol, Self, TypeAlias, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from .._core import checks
+from .._core import checks, shortcut
 from .._core.call import Call
 from .._core.types import DType, Value
+from .._native import eager
 from .._state_ops import assign_call, scatter_call, scatter_nd_call
 from . import subscript
-from .atomic import Atomic
-from .cell import Cell, overwrite
+from .cell import SCOPE, Cell, Traced, owned, staged, trace_state
+from .commit import overwrite, turn_of
 from .operators import Operators, read
-from .shortcut import shortcut
 
 Tensor: TypeAlias = "Value | Ref"
+Name: TypeAlias = str | None
 
 _INSTEAD = {
     "constraint": "write `ref.assign(constraint(ref.value()))` after each update",
@@ -50,23 +52,47 @@ class Slices(Protocol):
 
 
 @dataclass(frozen=True)
-class _Labels:
-    """Carries `name` and `trainable` in a tree's structure.
+class _Origin:
+    """Carries labels, and the trace that flattened a `Ref`, without telling structures apart."""
 
-    All instances are equal, so that any two `Ref`s have the same structure.
-    """
+    labels: dict[str, Any] = field(compare=False, repr=False)
+    trace: Any = field(compare=False, repr=False)
 
-    attributes: dict[str, Any] = field(compare=False, repr=False)
+
+class _Scatter(Protocol):
+    def __call__(
+        self, sparse_delta: Slices, use_locking: bool = ..., name: Name = ...
+    ) -> "Ref": ...
+
+
+def _scatter(how: str) -> _Scatter:
+    def method(self: "Ref", sparse_delta: Any, use_locking: bool = False, name: Name = None) -> Any:
+        op, x = f"Ref.scatter_{how}", sparse_delta
+        if not (hasattr(x, "indices") and hasattr(x, "values")):
+            got = f"{type(x).__name__}; write `SimpleNamespace(indices=..., values=...)`"
+            raise TypeError(checks.must(op, "sparse_delta", "have `indices` and `values`", got))
+        return self._update(op, scatter_call, how, indices=x.indices, updates=x.values)
+
+    method.__doc__ = f"`jaxapply.scatter_{how}` in place, with `indices` and `values`."
+    return cast(_Scatter, method)
+
+
+def _scatter_nd(how: str) -> Callable[..., "Ref"]:
+    def method(self: "Ref", indices: Tensor, updates: Tensor, name: Name = None) -> "Ref":
+        op = f"Ref.scatter_nd_{how}"
+        return self._update(op, scatter_nd_call, how, indices=indices, updates=updates)
+
+    method.__doc__ = f"`jaxapply.scatter_nd_{how}` in place."
+    return method
 
 
 @jax.tree_util.register_pytree_node_class
 class Ref(Operators):
     """A mutable array of fixed shape and dtype, in the role of `tf.Variable`.
 
-    `raw_ops` and the methods here update it in place, eagerly or inside `jit`, and in arithmetic
-    it stands for its value. Every update method returns the `Ref`. A jitted function may close
-    over a `Ref` or take it as an argument. Eager calls are safe from several threads and from
-    Ctrl-C, whatever `use_locking` says, but calls of a jitted function are not.
+    `raw_ops` and the methods here update it in place, eagerly or inside `jaxapply.function`, and in
+    arithmetic it stands for its value. Every update method returns the `Ref`. Every call is atomic,
+    whatever `use_locking` says, and every read is a snapshot.
 
     Args:
         value: The initial value, which is copied, or a function that returns it.
@@ -102,9 +128,16 @@ class Ref(Operators):
                 raise TypeError(f"Ref: `{key}=` is not offered; {remedy}")
         if value is not None and initial_value is not None:
             raise TypeError(checks.must("Ref", "value", "be given once", "`initial_value` too"))
-        self._cell = Cell.of(_initial(initial_value if value is None else value, dtype))
+        array = owned(_initial(initial_value if value is None else value, dtype))
+        self._hold(Traced(array, trace_state()) if isinstance(array, Tracer) else Cell(array))
+        if SCOPE.value and isinstance(array, Tracer):
+            self._cell.write(array)  # From now on, loops and branches can update it too.
         self.name = f"{name or 'Variable'}:0"
         self.trainable = trainable is None or bool(trainable)
+
+    def _hold(self, cell: Cell) -> Self:
+        self._cell, cell.owner = cell, weakref.ref(self)
+        return self
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -151,109 +184,29 @@ class Ref(Operators):
         return self[checks.indices(op, "indices", ids, height)]
 
     def assign(
-        self,
-        value: Tensor,
-        use_locking: bool = False,
-        name: str | None = None,
-        read_value: bool = True,
+        self, value: Tensor, use_locking: bool = False, name: Name = None, read_value: bool = True
     ) -> Self:
         """Overwrites the value."""
         return self._update("Ref.assign", assign_call, "update", value=value)
 
     def assign_add(
-        self,
-        delta: Tensor,
-        use_locking: bool = False,
-        name: str | None = None,
-        read_value: bool = True,
+        self, delta: Tensor, use_locking: bool = False, name: Name = None, read_value: bool = True
     ) -> Self:
         """Adds `delta` to the value."""
         return self._update("Ref.assign_add", assign_call, "add", value=delta)
 
     def assign_sub(
-        self,
-        delta: Tensor,
-        use_locking: bool = False,
-        name: str | None = None,
-        read_value: bool = True,
+        self, delta: Tensor, use_locking: bool = False, name: Name = None, read_value: bool = True
     ) -> Self:
         """Subtracts `delta` from the value."""
         return self._update("Ref.assign_sub", assign_call, "sub", value=delta)
 
-    def scatter_update(
-        self, sparse_delta: Slices, use_locking: bool = False, name: str | None = None
-    ) -> Self:
-        """`jaxapply.scatter_update` in place. `sparse_delta` must have `indices` and `values`."""
-        return self._scatter("update", sparse_delta)
-
-    def scatter_add(
-        self, sparse_delta: Slices, use_locking: bool = False, name: str | None = None
-    ) -> Self:
-        """`jaxapply.scatter_add` in place."""
-        return self._scatter("add", sparse_delta)
-
-    def scatter_sub(
-        self, sparse_delta: Slices, use_locking: bool = False, name: str | None = None
-    ) -> Self:
-        """`jaxapply.scatter_sub` in place."""
-        return self._scatter("sub", sparse_delta)
-
-    def scatter_mul(
-        self, sparse_delta: Slices, use_locking: bool = False, name: str | None = None
-    ) -> Self:
-        """`jaxapply.scatter_mul` in place."""
-        return self._scatter("mul", sparse_delta)
-
-    def scatter_div(
-        self, sparse_delta: Slices, use_locking: bool = False, name: str | None = None
-    ) -> Self:
-        """`jaxapply.scatter_div` in place."""
-        return self._scatter("div", sparse_delta)
-
-    def scatter_min(
-        self, sparse_delta: Slices, use_locking: bool = False, name: str | None = None
-    ) -> Self:
-        """`jaxapply.scatter_min` in place."""
-        return self._scatter("min", sparse_delta)
-
-    def scatter_max(
-        self, sparse_delta: Slices, use_locking: bool = False, name: str | None = None
-    ) -> Self:
-        """`jaxapply.scatter_max` in place."""
-        return self._scatter("max", sparse_delta)
-
-    def scatter_nd_update(self, indices: Tensor, updates: Tensor, name: str | None = None) -> Self:
-        """`jaxapply.scatter_nd_update` in place."""
-        return self._scatter_nd("update", indices, updates)
-
-    def scatter_nd_add(self, indices: Tensor, updates: Tensor, name: str | None = None) -> Self:
-        """`jaxapply.scatter_nd_add` in place."""
-        return self._scatter_nd("add", indices, updates)
-
-    def scatter_nd_sub(self, indices: Tensor, updates: Tensor, name: str | None = None) -> Self:
-        """`jaxapply.scatter_nd_sub` in place."""
-        return self._scatter_nd("sub", indices, updates)
-
-    def scatter_nd_min(self, indices: Tensor, updates: Tensor, name: str | None = None) -> Self:
-        """`jaxapply.scatter_nd_min` in place."""
-        return self._scatter_nd("min", indices, updates)
-
-    def scatter_nd_max(self, indices: Tensor, updates: Tensor, name: str | None = None) -> Self:
-        """`jaxapply.scatter_nd_max` in place."""
-        return self._scatter_nd("max", indices, updates)
-
-    def _scatter(self, how: str, delta: Slices) -> Self:
-        op = f"Ref.scatter_{how}"
-        if not (hasattr(delta, "indices") and hasattr(delta, "values")):
-            received = f"{type(delta).__name__}; write `SimpleNamespace(indices=..., values=...)`"
-            raise TypeError(
-                checks.must(op, "sparse_delta", "have `indices` and `values`", received)
-            )
-        return self._update(op, scatter_call, how, indices=delta.indices, updates=delta.values)
-
-    def _scatter_nd(self, how: str, indices: Tensor, updates: Tensor) -> Self:
-        op = f"Ref.scatter_nd_{how}"
-        return self._update(op, scatter_nd_call, how, indices=indices, updates=updates)
+    scatter_update, scatter_nd_update = _scatter("update"), _scatter_nd("update")
+    scatter_add, scatter_nd_add = _scatter("add"), _scatter_nd("add")
+    scatter_sub, scatter_nd_sub = _scatter("sub"), _scatter_nd("sub")
+    scatter_min, scatter_nd_min = _scatter("min"), _scatter_nd("min")
+    scatter_max, scatter_nd_max = _scatter("max"), _scatter_nd("max")
+    scatter_mul, scatter_div = _scatter("mul"), _scatter("div")
 
     def _update(self, op: str, check: Callable[..., Call], how: Any, **operands: Any) -> Self:
         update(op, check, how, [self._cell], operands)
@@ -266,36 +219,48 @@ class Ref(Operators):
     def __setitem__(self, index: Any, value: Tensor) -> None:
         self._update("Ref[index] = value", subscript.set_call, read(index), value=value)
 
+    def __hash__(self) -> int:
+        self._cell.identify()
+        return object.__hash__(self)
+
     if not TYPE_CHECKING:  # A type checker would then accept any attribute.
 
         def __getattr__(self, name: str) -> Never:
             remedy = f"; {_INSTEAD[name]}" if name in _INSTEAD else ""
             if name in _LABELS:
-                remedy = " for a traced argument; close over the `Ref`, or read it before the call"
+                self._cell.identify()
+                remedy = " for an argument of `jax.jit`; use `jaxapply.function`"
             raise AttributeError(f"Ref: `{name}` is not offered{remedy}", name=name, obj=self)
 
     def __repr__(self) -> str:
-        value = checks.concrete(self.read_value()) if self._cell.readable else None
-        if value is None:
+        readable = type(self._cell) is Cell and not staged()
+        if (value := checks.concrete(self.read_value()) if readable else None) is None:
             return f"Ref(shape={self.shape}, dtype={self.dtype})"
         return f"Ref({np.array2string(value, separator=', ', prefix='Ref(')}, dtype={self.dtype})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ref, (self.numpy(), self.dtype), self._labels()
+        return Ref, (self.value() if staged() else self.numpy(), self.dtype), self._labels()
 
     def _labels(self) -> dict[str, Any]:
         return {key: x for key, x in vars(self).items() if key in _LABELS}
 
-    def tree_flatten(self) -> tuple[tuple[jax.Ref], _Labels]:
-        _refuse_differentiation()
-        return (self._cell.reference(),), _Labels(self._labels())
+    def tree_flatten(self) -> tuple[tuple[Any], _Origin]:
+        leaf = self._cell.leaf()
+        copied = type(self._cell) is Traced and leaf is self._cell.array and not self._cell.home
+        here = trace_state() if SCOPE.value and not copied else None
+        return (leaf,), _Origin(self._labels(), here)
 
     @classmethod
-    def tree_unflatten(cls, labels: _Labels, children: tuple[Any]) -> Self:
-        ref = object.__new__(cls)
-        ref._cell = Cell.from_leaf(*children)
-        if not isinstance(children[0], Tracer):  # A trace is reused for `Ref`s with other labels.
-            vars(ref).update(labels.attributes)
+    def tree_unflatten(cls, origin: _Origin, children: tuple[Any]) -> Self:
+        (leaf,), ref = children, object.__new__(cls)
+        if isinstance(leaf, (Array, np.ndarray, np.generic)) and checks.kind(leaf.dtype) != "?":
+            leaf = checks.array("Ref", "value", leaf)
+            real = eager() and not isinstance(leaf, Tracer)
+            ref._hold(Cell(owned(leaf)) if real else Traced(jnp.asarray(leaf), origin.trace))
+        else:
+            ref._hold(Traced(leaf))
+        if not isinstance(leaf, Tracer):  # A trace is reused for `Ref`s with other labels.
+            vars(ref).update({"name": "Variable:0", "trainable": True} | origin.labels)
         return ref
 
 
@@ -303,18 +268,14 @@ def update(
     op: str, check: Callable[..., Call], how: Any, cells: list[Cell], operands: dict[str, Any]
 ) -> None:
     """Runs `check(op, how, *cells, **operands)` in place. Any operand may be a `Ref`."""
-    if shortcut(op, check, how, cells, operands):
-        return
-    tensors = {}
-    for name, x in operands.items():
-        if isinstance(x, Ref):
-            tensors[name] = x._cell
-        elif type(x) in (list, tuple):
-            operands[name] = read(x)
-    with Atomic([*cells, *tensors.values()]):
-        for name, cell in tensors.items():
-            operands[name] = cell.read()
-        overwrite(check(op, how, *cells, **operands))
+    quick = check is not scatter_nd_call and check is not subscript.set_call and how != "div"
+    if quick and (found := shortcut.find(op, check, how, cells[0], operands)):
+        return overwrite(cells, *found, True)
+    refs = {name: x._cell for name, x in operands.items() if isinstance(x, Ref)}
+    operands = {name: x if name in refs else read(x) for name, x in operands.items()}
+    with turn_of([*cells, *refs.values()]):
+        operands |= {name: cell.read() for name, cell in refs.items()}
+        overwrite(cells, *check(op, how, *cells, **operands).flat(), eager())
 
 
 def _initial(value: Any, dtype: DType) -> Any:
@@ -324,26 +285,9 @@ def _initial(value: Any, dtype: DType) -> Any:
     if dtype is not None:
         dtype = checks.data_type("Ref", "dtype", dtype)
         if dtype != (narrow := jax.dtypes.canonicalize_dtype(dtype)):
-            received = (
-                f'{dtype}; write `Ref(..., dtype="{narrow}")`, '
-                'or start with `jax.config.update("jax_enable_x64", True)`'
-            )
+            x64 = 'start with `jax.config.update("jax_enable_x64", True)`'
+            received = f'{dtype}; write `Ref(..., dtype="{narrow}")`, or {x64}'
             wanted = "be 32 bits or less without `jax_enable_x64`"
             raise TypeError(checks.must("Ref", "dtype", wanted, received))
         value = checks.operand("Ref", "value", value, dtype)
     return checks.array("Ref", "value", value)
-
-
-def _refuse_differentiation() -> None:
-    """Raises a clear error when `jax.grad` flattens a `Ref`.
-
-    JAX would refuse too, but its message is about `jax.Ref`. It offers no hook, so this looks at
-    the call stack.
-    """
-    caller: Any = sys._getframe(2).f_back  # Above `tree_flatten` and the function that calls it.
-    in_jax = caller and caller.f_globals.get("__name__", "").startswith("jax.")
-    if in_jax and caller.f_code.co_qualname.startswith("value_and_grad."):
-        raise TypeError(
-            "Ref: differentiating with respect to a `Ref` is not offered; "
-            "write `jax.grad(loss)(ref.value())`"
-        )

@@ -35,7 +35,7 @@ def test_op_on_refs_needs_no_scratch(case):
 
     refs = {name: ja.Ref(jnp.zeros((HEIGHT, 3))) for name in case.state_names}
     arguments = case.raw_keywords(ja.raw_ops, refs), dict.fromkeys(case.operands(), table())
-    assert as_for_users(jax.jit(step), *arguments).memory_analysis().temp_size_in_bytes < LITTLE
+    assert as_for_users(ja.function(step), *arguments).memory_analysis().temp_size_in_bytes < LITTLE
 
 
 @each("dtype", ["float32", "bfloat16"])

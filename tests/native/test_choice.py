@@ -60,7 +60,8 @@ def test_op_is_one_loop_that_computes_everything(case, dtype):
 def test_refs_and_trees_get_the_same_loop():
     var, accum = ja.Ref(ONES), ja.Ref(ONES)
     keywords = {"var": var, "accum": accum, "lr": 0.5, "momentum": 0.5}
-    assert "jaxapply_" in lowered(lambda x: ja.raw_ops.ApplyMomentum(**keywords, grad=x)[...], ONES)
+    step = ja.function(lambda x: ja.raw_ops.ApplyMomentum(**keywords, grad=x))
+    assert "jaxapply_" in step.lower(ONES).as_text()
     tree = {"a": ONES, "b": np.ones((2, 3), np.float32)}
     names = [x.partition("(")[0] for x in lowered(momentum, (tree, tree), tree).split("@jaxapply_")]
     assert len(names) == 3 and names[1] == names[2]

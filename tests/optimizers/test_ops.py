@@ -40,7 +40,7 @@ def test_raw_op_follows_tensorflow(case, name, jit):
         result = getattr(ja.raw_ops, name)(**keywords, **operands, **case.settings, name="any")
         assert result is (None if name == case.name else next(iter(refs.values())))
 
-    call = jax.jit(call) if jit else call
+    call = ja.function(call) if jit else call
     history = cases.run(case, "float32", lambda _, operands: call(operands) or refs)
     cases.assert_close(history[[0, -1]], recorded()[f"{case}/float32"])
 

@@ -116,7 +116,7 @@ def test_eagerly(expression):
 
 
 @each("passed", [False, True], ids=["closed over", "passed"])
-def test_under_jit(passed):
+def test_compiled(passed):
     """The whole table in one program, each line on new variables, against the eager results."""
     table = ANYWHERE if passed else ANYWHERE + LABELS[:3]
     made = [variables(ja.Ref, expression) for expression in table]
@@ -124,7 +124,7 @@ def test_under_jit(passed):
     def run(made):
         return [ours(expression, x)[0] for expression, x in zip(table, made, strict=True)]
 
-    results = jax.jit(run)(made) if passed else jax.jit(lambda: run(made))()
+    results = ja.function(run)(made) if passed else ja.function(lambda: run(made))()
     for expression, result, refs in zip(table, results, made, strict=True):
         assert_same([result, *refs.values()], ours(expression, variables(ja.Ref, expression)))
 
@@ -147,10 +147,6 @@ def test_formatting():
     assert f"{ja.Ref(0.5, jnp.bfloat16):.2f}" == "0.50"
 
 
-def loss(w):
-    return (w * w).sum()
-
-
 @each(
     "line, error, remedy",
     [
@@ -161,17 +157,14 @@ def loss(w):
         ("ja.Ref(1.0, initial_value=2.0)", TypeError, "`value` must be given once"),
         ("v += 1", TypeError, "write `ref.assign_add(x)`"),
         ("v *= 2", TypeError, "write `ref.assign(ref * x)`"),
-        ("jax.jit(lambda x: x.trainable)(v)", AttributeError, "close over the `Ref`"),
-        ("jax.jit(lambda x: x.name)(v)", AttributeError, "close over the `Ref`"),
+        ("jax.jit(lambda x: x.trainable)(v)", AttributeError, "use `jaxapply.function`"),
+        ("jax.jit(lambda x: x.name)(v)", AttributeError, "use `jaxapply.function`"),
         ("v.get_shape()", AttributeError, "write `ref.shape`"),
         ("v.scatter_add([0])", TypeError, "SimpleNamespace(indices=..., values=...)"),
         ("v.sparse_read([-1])", ValueError, "`indices` must be in [0, 2)"),
         ("v[2] = 0.0", IndexError, "index 2 is out of bounds"),
         ("v[0] = [1.0, 2.0, 3.0]", ValueError, "`value` must broadcast to shape (2,)"),
         ("v[0] = jnp.int32(1)", TypeError, "`value` must have the variable's dtype"),
-        ("jax.grad(loss)(v)", TypeError, "write `jax.grad(loss)(ref.value())`"),
-        ("jax.jit(jax.value_and_grad(loss))(v)", TypeError, "jax.grad(loss)(ref.value())"),
-        ("jax.grad(lambda x: loss(x['v']))({'v': v})", TypeError, "jax.grad(loss)(ref.value())"),
     ],
 )
 def test_what_is_refused_says_what_to_write(line, error, remedy):
@@ -179,16 +172,3 @@ def test_what_is_refused_says_what_to_write(line, error, remedy):
     with pytest.raises(error, match=re.escape(remedy)):
         exec(line, globals(), {"v": v})
     np.testing.assert_array_equal(v, MATRIX)
-
-
-@each("differentiate", [jax.grad, jax.jacrev])
-@each("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_a_differentiated_function_may_use_refs(differentiate, wrap):
-    scale, calls = ja.Ref(3.0), ja.Ref(0.0)
-
-    def function(x, scale):
-        calls.assign_add(1.0)
-        return scale * x * x
-
-    assert wrap(differentiate(function))(2.0, scale) == 12
-    assert calls == 1

@@ -5,6 +5,7 @@ import pickle
 import pydoc
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import cases
 import jax
@@ -42,13 +43,11 @@ def test_values_read_or_given_earlier_do_not_change():
     assert_array_equal([initial, earlier, twin.numpy(), assigned - 4, ref[:] - 5], np.ones((5, 3)))
 
 
-def test_jit_and_scan_see_the_current_value():
+def test_compiled_calls_see_the_current_value():
     ref = ja.Ref(0.0)
-    closing = jax.jit(lambda: ref.assign_add(1.0).read_value())
-    taking = jax.jit(lambda ref: ref.assign_add(10.0).read_value())
+    closing = ja.function(lambda: ref.assign_add(1.0).read_value())
+    taking = ja.function(lambda ref: ref.assign_add(10.0).read_value())
     assert [closing(), taking(ref), closing(), taking(ref)] == [1, 11, 12, 22]
-    jax.lax.scan(lambda _, x: (None, ref.assign_add(x)[...]), None, jnp.arange(4.0))
-    assert ref.numpy() == 28
 
 
 def test_shape_and_dtype_never_change():
@@ -100,6 +99,19 @@ def test_pickle(dtype):
     assert_array_equal(ref.assign(np.zeros(2, dtype)), np.zeros(2, dtype))
 
 
+@pytest.mark.parametrize(
+    "release, labels", [("0.1", ("Variable:0", True)), ("0.2", ("w:0", False))]
+)
+def test_pickles_that_releases_wrote(release, labels):
+    refs = pickle.loads((Path(__file__).parent / f"saved/refs-{release}.pickle").read_bytes())
+    assert refs["tied"] is refs["w"] and (refs["w"].name, refs["w"].trainable) == labels
+    ja.function(lambda: (refs["w"].assign_add(refs["w"]), refs["step"].assign_add(1)))()
+    assert_array_equal(refs["w"].numpy(), np.float32([[4, 6], [8, 10]]), strict=True)
+    assert_array_equal(refs["step"].numpy(), np.int32(8), strict=True)
+    assert_array_equal(refs["half"].numpy(), np.array([0.5, -3], jnp.bfloat16), strict=True)
+    assert_array_equal(refs["mask"].numpy(), [True, False], strict=True)
+
+
 TABLE = np.arange(12.0).reshape(3, 4)
 INDICES = [
     *(1, -1, None, [], [2, -3], [[0], [1]], [True, False, True], TABLE > 4, np.uint8(2)),
@@ -111,13 +123,13 @@ INDICES = [
 def test_indexing_is_numpys(index):
     ref, expected = ja.Ref(TABLE), np.float32(TABLE)[index]
     assert_array_equal(ref[index], expected, strict=True)
-    assert_array_equal(jax.jit(lambda: ref[index])(), expected, strict=True)
+    assert_array_equal(ja.function(lambda: ref[index])(), expected, strict=True)
 
 
 def test_index_may_be_traced_or_a_ref():
     ref = ja.Ref(TABLE)
-    assert_array_equal(jax.jit(lambda i: ref[i])(jnp.array([2, -3])), TABLE[[2, 0]])
-    assert jax.jit(lambda i: ref[i, 1])(2) == ref[ja.Ref(2), 1] == 9
+    assert_array_equal(ja.function(lambda i: ref[i])(jnp.array([2, -3])), TABLE[[2, 0]])
+    assert ja.function(lambda i: ref[i, 1])(2) == ref[ja.Ref(2), 1] == 9
 
 
 @pytest.mark.parametrize("index", [3, -4, [0, 7], (0, 4), 1.5, np.array([2**32 + 1]), jnp.array(7)])
@@ -154,7 +166,7 @@ def test_a_numpy_buffer_may_be_refilled_as_soon_as_the_call_returns():
 
 
 @pytest.mark.parametrize("index", INDICES)
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("wrap", [lambda f: f, ja.function], ids=["eager", "jit"])
 def test_assigning_to_an_index_is_numpys(index, wrap):
     ref, expected = ja.Ref(TABLE), np.float32(TABLE)
     expected[index] = value = -1 - expected[index]
@@ -165,7 +177,7 @@ def test_assigning_to_an_index_is_numpys(index, wrap):
 def test_assigning_broadcasts_and_skips_a_traced_index_out_of_range():
     ref = ja.Ref(np.zeros((2, 2)))
     ref[:, 1] = 5
-    jax.jit(lambda i: ref.__setitem__(i, [1.0, 2.0]))(jnp.array([1, 7]))
+    ja.function(lambda i: ref.__setitem__(i, [1.0, 2.0]))(jnp.array([1, 7]))
     assert_array_equal(ref, [[0, 5], [1, 2]])
 
 
@@ -179,8 +191,8 @@ def test_what_is_read_may_be_donated():
 def test_mapping_over_a_ref_makes_a_new_one():
     ref, ones = ja.Ref([1.0, 2.0], name="w"), jnp.ones(2)
     (zeros,), (given,) = (jax.tree.map(f, [ref]) for f in (jnp.zeros_like, lambda _: ones))
-    jax.jit(lambda x: x.assign_add(ones)[0])(zeros.assign_add(ref))
-    inside = jax.jit(lambda x: jax.tree.map(jnp.zeros_like, x).assign_sub(x).value())(ref)
+    ja.function(lambda x: x.assign_add(ones)[0])(zeros.assign_add(ref))
+    inside = ja.function(lambda x: jax.tree.map(jnp.zeros_like, x).assign_sub(x).value())(ref)
     assert_array_equal([ref, zeros, given.assign_add(ones), ones], [[1, 2], [2, 3], [2, 2], [1, 1]])
     assert_array_equal(inside, [-1, -2])
 
@@ -203,12 +215,6 @@ def test_numpy_keeps_its_dtypes_and_adds_in_place():
     assert float(np.float64(1e-12) + ja.Ref(1.0)) == 1 + 1e-12
 
 
-def test_a_trace_that_runs_eagerly_may_update_a_ref_again():
-    ref, ones = ja.Ref([1.0, 2.0]), jnp.ones(2)
-    add = jax.checkpoint(lambda: ref.assign_add(ones).value())
-    assert_array_equal([add(), add()], [[2, 3], [3, 4]])
-
-
 def test_a_leaf_that_is_no_array_passes_through():
     ref = ja.Ref([1.0, 2.0])
     abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), ref)
@@ -221,15 +227,6 @@ def test_a_snapshot_is_a_deep_copy():
     snapshot = copy.deepcopy(tree)["v"]
     tree["v"].assign([2.0])
     assert (snapshot[0], snapshot.name, snapshot.trainable) == (1, "v:0", False)
-
-
-def test_a_ref_is_first_captured_by_any_transformation():
-    for wrap in jax.vmap, jax.checkpoint, lambda f: jax.jit(jax.vmap(f)):
-        ref = ja.Ref(2.0)
-        scaled = wrap(lambda x, ref=ref: x * ref)
-        assert_array_equal(scaled(jnp.ones(4)), 2)
-        ref.assign_add(1.0)
-        assert_array_equal(scaled(jnp.ones(4)), 3)
 
 
 def test_a_replicated_ref_stays_replicated_under_a_sharded_gradient():
@@ -298,3 +295,16 @@ def test_new_hyperparameters_do_not_trace_again():
         for alpha in 0.25, 2, np.float32(4), np.float64(8):
             raw_ops.ResourceApplyGradientDescent(var=var, alpha=alpha, delta=grad)
     assert var.numpy() == -13.75
+
+
+def test_hyperparameters_that_come_back_often_keep_their_sign_and_precision():
+    grad = jnp.ones(1)
+    for rate in [0.0] * 40 + [-0.0] * 40:
+        new = ja.apply_gradient_descent(-jnp.zeros(1), rate, grad)
+        assert np.signbit(new[0]) != np.signbit(rate)
+    for wide in False, True:
+        with jax.enable_x64(wide):
+            zero, one = jnp.zeros(1), jnp.ones(1)
+            for _ in range(40):
+                assert ja.apply_gradient_descent(zero, 0.1, one) == -0.1
+                assert ja.apply_momentum(zero, zero, 0.1, one, 0.9)[0] == -0.1

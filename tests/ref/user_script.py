@@ -29,6 +29,15 @@ assert_type(raw_ops.CountUpTo(ref=Ref(0), limit=3), jax.Array)
 assert_type(assign_add(jnp.ones(2), [1.0, 2.0]), jax.Array)
 
 
+@function(static_argnums=1)
+def scaled(x: jax.Array, factor: int) -> jax.Array:
+    return var * x * factor
+
+
+assert_type(scaled(jnp.ones(2), 2), jax.Array)
+assert_type(function(jnp.sum)(jnp.ones(2)), jax.Array)
+
+
 def wrong() -> None:
     raw_ops.ResourceApplyAddSign(bogus=3)  # type: ignore[call-arg]
     raw_ops.ResourceApplyGradientDescent(var=var, alpha=0.1)  # type: ignore[call-arg]

@@ -1,0 +1,5 @@
+"""`jax.jit` for functions that use `Ref`s."""
+
+from .calls import function
+
+__all__ = ["function"]

@@ -1,0 +1,241 @@
+"""`function`: tells a call's arrays from its variables and objects, and finds its program."""
+
+import dataclasses
+import enum
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial, update_wrapper
+from types import MethodType
+from typing import Any, TypeVar, overload
+
+import jax
+import numpy as np
+from jax.tree_util import tree_flatten
+
+from .._ref.atomic import Atomic
+from .._ref.cell import SCOPE, Traced
+from .._ref.variable import Ref
+from .program import Program, spread
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def function(fun: F, /, **options: Any) -> F: ...
+@overload
+def function(fun: None = None, /, **options: Any) -> Callable[[F], F]: ...
+def function(fun: Any = None, /, **options: Any) -> Any:
+    """Compiles a function or method that uses `Ref`s, in the role of `tf.function`.
+
+    The function may close over its `Ref`s or receive them, alone or inside pytrees and objects.
+    Each call updates them in place and is atomic. Arrays and numbers among the arguments are
+    traced, and any other object is static.
+
+    Args:
+        fun: The function. Without it, the result is a decorator.
+        options: Any keywords of `jax.jit`. A `Ref` keeps its sharding, and is never donated.
+
+    Examples:
+        >>> total = ja.Ref(0)
+        >>> @ja.function
+        ... def add(x):
+        ...     return 2 * total.assign_add(x)
+        >>> print(add(1), add(2), total.value())
+        2 6 3
+    """
+    return partial(function, **options) if fun is None else Function(fun, dict(options))
+
+
+@jax.tree_util.register_static
+class _Found(int):
+    """The place of a program among its planner's. JAX's caches would keep the program itself."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """An argument that is part of a key by its value."""
+
+    value: Any
+    kind: type
+
+
+class _NeedsIdentity(BaseException):
+    """A function asked which `Ref` its argument is, so it needs a trace for each."""
+
+
+def _raise_needs_identity() -> None:
+    raise _NeedsIdentity
+
+
+def _stand_in(aval: Any, sharding: Any) -> Ref:
+    """What a trace receives in place of any `Ref` of this type."""
+    cell = Traced(None)
+    cell.shape, cell.dtype, cell.type, cell.sharding = aval.shape, aval.dtype, aval, sharding
+    cell.identify = _raise_needs_identity
+    return object.__new__(Ref)._hold(cell)
+
+
+class Function:
+    """A function with its traces.
+
+    A call's key has its structure and then, for each leaf, None for an array, the type of a `Ref`
+    as a tuple, a `_Static`, or the `id` of an object. Each key has a jitted planner, which computes
+    nothing and names a `Program`. So JAX decides which arrays and settings need a new trace.
+    """
+
+    def __init__(self, fun: Callable[..., Any], options: dict[str, Any]) -> None:
+        jax.jit(fun, **options)  # It refuses bad options.
+        update_wrapper(self, fun, updated=())
+        self._static, self._donated = (_chosen(fun, options, x) for x in ("static", "donate"))
+        self._fun, self._options, self._planners = fun, options, dict[Any, Any]()
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return vars(self)["__qualname__"]  # By name, like any function.
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self._fun(*args, **kwargs)
+        return Program.run(*self._find(args, kwargs))
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """The program, to look at. Its first inputs are the values of the `Ref`s."""
+        return Program.lower(*self._find(args, kwargs, abstract=True))
+
+    def _find(self, args: Any, kwargs: Any, abstract: bool = False, shared: bool = True) -> Any:
+        """A program, its cells and its arrays. If `shared`, it serves all `Ref`s of these types."""
+        marked = _mark(args, kwargs, self._static, _static) if self._static else (args, kwargs)
+        leaves, structure = tree_flatten(marked, Ref.__instancecheck__)
+        parts: list[Any] = []
+        arrays, passed = [], []
+        for x in leaves:
+            if _is_traced(x.__class__):  # NumPy's arrays may be refilled before JAX has read them.
+                arrays.append(x.copy() if isinstance(x, np.ndarray) else x)
+                parts.append(None)
+            elif shared and type(x) is Ref and len(vars(x)) <= 3:  # No attributes of the user's.
+                passed.append(x._cell)
+                parts.append((x._cell.type, x._cell.sharding))
+            else:
+                parts.append(x if type(x) is _Static else _static(x) if _is_value(x) else id(x))
+        key = structure, *parts
+        if (planner := self._planners.get(key, ...)) is ...:
+            planner = self._planners[key] = self._planner(key, leaves, *marked)
+        try:
+            if planner:
+                plan, programs = planner
+                program = programs[(plan.eval_shape if abstract else plan)(*arrays)]
+                cells = passed + program.captured
+                if not passed or len(set(cells)) == len(cells):
+                    return program, cells, arrays
+        except _NeedsIdentity:
+            if not passed:
+                raise
+            self._planners[key] = None
+        return self._find(args, kwargs, abstract, shared=False)
+
+    def _planner(self, key: Any, leaves: list[Any], args: Any, kwargs: Any) -> Any:
+        (structure, *parts), fun, planners = key, self._fun, self._planners
+        options = dict(self._options)
+        donated = spread(_mark(args, kwargs, self._donated, lambda _: True, False), structure)
+        traced = [i for i, x in enumerate(parts) if x is None]
+        options["donate_argnums"] = [n for n, i in enumerate(traced) if donated[i]]
+        if (given := options.pop("in_shardings", None)) is not None:
+            free = [i for i, x in enumerate(args) if type(x) is not _Static]
+            given = given if isinstance(given, (tuple, list)) else [given] * len(free)
+            by_place = dict(zip(free, given, strict=True))
+            wanted = spread((tuple(map(by_place.get, range(len(args)))), None), structure)
+            options["in_shardings"] = [wanted[i] for i in traced]
+
+        def watch(x: Any) -> Callable[[], Any]:
+            """Keeps `x` no longer than others do, and then forgets the traces that used it."""
+            try:
+                return weakref.ref(x, lambda _: planners.pop(key, None))
+            except TypeError:
+                return lambda: x
+
+        alive = {
+            id(x): watch(x) for x, part in zip(leaves, parts, strict=True) if type(part) is int
+        }
+
+        programs: list[Program] = []
+
+        def plan(*arrays: Any) -> _Found:
+            refs = {i: _stand_in(*x) for i, x in enumerate(parts) if type(x) is tuple}
+
+            def flat(*arrays: Any) -> Any:
+                known = refs | dict(zip(traced, arrays, strict=True))
+                args, kwargs = structure.unflatten(
+                    known[i] if i in known else alive[x]() if type(x) is int else x.value
+                    for i, x in enumerate(parts)
+                )
+                return fun(*args, **kwargs)
+
+            flat.__name__ = getattr(fun, "__name__", "function")
+            with Atomic((), at_once=_untraced):
+                program = Program(flat, arrays, [x._cell for x in refs.values()], options)
+            alive.update({id(x): watch(x) for x in (cell.owner() for cell in program.captured)})
+            programs.append(program)
+            return _Found(programs.index(program))
+
+        return jax.jit(plan), programs
+
+
+@contextmanager
+def _untraced() -> Iterator[None]:
+    """Lets a signal handler that interrupts a trace see the real values."""
+    with jax.core.eval_context(), SCOPE(None):
+        yield
+
+
+def _chosen(fun: Callable[..., Any], options: dict[str, Any], kind: str) -> set[int | str]:
+    """Takes `kind`'s two options out, and returns their arguments by both place and name."""
+    given = [options.pop(f"{kind}_{x}", None) for x in ("argnums", "argnames")]
+    chosen = {y for x in given if x is not None for y in ([x] if isinstance(x, int | str) else x)}
+    with suppress(ValueError):  # Some built-in functions have no signature.
+        for i, x in enumerate(inspect.signature(fun).parameters.values()):
+            if x.kind is x.POSITIONAL_OR_KEYWORD and chosen & {i, x.name}:
+                chosen |= {i, x.name}
+    return chosen
+
+
+def _mark(args: Any, kwargs: Any, chosen: set[Any], change: Any, other: Any = ...) -> Any:
+    """The arguments, with `change` applied to the chosen ones. `other` replaces the rest."""
+
+    def mark(x: Any, *names: Any) -> Any:
+        return change(x) if chosen.intersection(names) else x if other is ... else other
+
+    positional = tuple(mark(x, i, i - len(args)) for i, x in enumerate(args))
+    return positional, {name: mark(x, name) for name, x in kwargs.items()}
+
+
+def _static(x: Any) -> Any:
+    """An object that is compared by identity is static already, and is better held weakly."""
+    if not _hashable(x):
+        raise ValueError(f"function: a static argument must be hashable, got {type(x).__name__}")
+    opaque = type(x).__hash__ is object.__hash__ and jax.tree_util.all_leaves([x])
+    return x if opaque else _Static(x, type(x))
+
+
+@cache
+def _is_traced(kind: type) -> bool:
+    numbers = int, float, complex, jax.Ref, jax.ShapeDtypeStruct
+    arrays = hasattr(kind, "__array__") or issubclass(kind, (jax.Array, *numbers))
+    return arrays and not issubclass(kind, (Ref, enum.Enum))
+
+
+def _is_value(x: Any) -> bool:
+    """Whether an equal object can take its place. Others may be equal, yet hold other `Ref`s."""
+    frozen = getattr(getattr(x, "__dataclass_params__", None), "frozen", False)
+    plain = frozen or isinstance(x, (str, bytes, frozenset, range, np.dtype, MethodType))
+    return plain and type(x).__hash__ is not object.__hash__ and _hashable(x)
+
+
+def _hashable(x: Any) -> bool:
+    try:
+        return hash(x) is not None
+    except TypeError:
+        return False

@@ -1,0 +1,178 @@
+"""Traces a function that uses cells, and compiles it as a pure function of their values."""
+
+import gc
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import Tracer
+from jax.extend import core
+
+from .. import _jaxpr
+from .._native import eager
+from .._ref.cell import ESCAPED, SCOPE, Cell, Traced, staged
+from .._ref.commit import debugging, donating, on_copies, turn_of
+from .._ref.variable import Ref
+from .loops import repaired
+
+# With any other kind, `checkpoint` would read and write again in the backward pass.
+_new_reference = partial(jax.new_ref, kind="no_grad_no_remat")
+
+
+class Scope:
+    """One trace, in which a `jax.Ref` stands for each cell, so that loops and branches can write.
+
+    `used` lists the cells from outside, and `made` those that last for one call.
+    """
+
+    def __init__(self, passed: Sequence[Cell]) -> None:
+        self.outer = core.find_top_trace(())
+        self.used, self.made, self.written = [*passed], list[Cell](), set[Cell]()
+        self.references: dict[Cell, Any] = {}
+
+    def reference(self, cell: Cell) -> Any:
+        """What stands for `cell`. It belongs to an outer trace, wherever it is first needed."""
+        if cell not in self.references:
+            explicit = cell.type.sharding if cell.type.sharding.mesh.explicit_axes else None
+            with core.set_current_trace(self.outer):
+                zeros = jnp.zeros(cell.shape, cell.dtype, out_sharding=explicit)
+                self.references[cell] = _new_reference(zeros)
+            self.used += [cell] * (cell not in self.used)
+        return self.references[cell]
+
+    def adopt(self, cell: Cell, value: Array) -> None:
+        self.references[cell] = _new_reference(value)
+        self.made.append(cell)
+
+    def is_outside(self, x: Any) -> bool:
+        """Whether `x` is a `Ref` that exists before the call."""
+        return isinstance(x, Ref) and _is_live(x._cell) and x._cell not in self.made
+
+
+def _is_live(cell: Cell) -> bool:
+    """Whether it is a variable, and not a value that JAX has rebuilt as a `Ref`."""
+    return type(cell) is not Traced or cell.array is None
+
+
+class Program:
+    """One trace of a function. Its cells are those that the call passes, and then `captured`."""
+
+    structure: Any
+
+    def __init__(
+        self, fun: Callable[..., Any], arrays: Any, passed: list[Cell], options: dict[str, Any]
+    ) -> None:
+        jax.make_jaxpr(lambda: self._trace(fun, arrays, Scope(passed)))()
+        self.captured, self.may_fail = self.cells[len(passed) :], _calls_out(self.jaxpr)
+        self.has_run, self.inlines = False, not {"in_shardings", "out_shardings"} & set(options)
+        kept = [self.cells[i].sharding for i in self.written]
+        wanted = spread(options.get("out_shardings"), self.structure)
+        results = [x for x, place in zip(wanted, self.returned, strict=True) if place is None]
+        options = options | {"out_shardings": kept + results}
+        skipped = 1 + len(self.read)
+        options["donate_argnums"] = 0, *(skipped + i for i in options["donate_argnums"])
+        if "in_shardings" in options:
+            options["in_shardings"] = *[None] * skipped, *options["in_shardings"]
+
+        def pure(written: list[Array], *arrays: Any) -> list[Array]:
+            if eager():  # JAX's checks have found something, and are running the function again.
+                raise FloatingPointError(
+                    f"function: `{name}` gave a NaN or an infinity, and no `Ref` has changed; "
+                    "call it under `jax.disable_jit()` to find the operation"
+                )
+            values = zip(self.written + self.read, [*written, *arrays], strict=False)
+            references = {i: x if isinstance(x, jax.Ref) else _new_reference(x) for i, x in values}
+            results = self._apply(references, arrays[len(self.read) :])
+            return [jax.freeze(references[i]) for i in self.written] + results
+
+        pure.__name__ = name = fun.__name__
+        undonated = options | {"donate_argnums": ()}
+        self.jitted = cache(lambda donate: jax.jit(pure, **(options if donate else undonated)))
+
+    def _trace(self, fun: Callable[..., Any], arrays: Any, scope: Scope) -> None:
+        def flat(*arrays: Any) -> list[Any]:
+            leaves, self.structure = jax.tree.flatten(fun(*arrays), scope.is_outside)
+            self.returned: list[int | None] = [None] * len(leaves)
+            for i, x in enumerate(leaves):
+                if isinstance(x, Ref):
+                    scope.reference(x._cell)
+                    self.returned[i] = scope.used.index(x._cell)
+            return [x for x in leaves if not isinstance(x, Ref)]
+
+        with SCOPE(scope):
+            jaxpr, values = _jaxpr.opened(jax.make_jaxpr(flat)(*arrays))
+        self.jaxpr = repaired(jaxpr)
+        if any(x.owner() is not None for x in scope.made):
+            gc.collect()  # It may be held by no more than a cycle.
+            if any(x.owner() is not None for x in scope.made):
+                raise TypeError(ESCAPED)
+        self.cells = scope.used
+        places = {id(scope.references.get(x)): i for i, x in enumerate(self.cells)}
+        self.constants: list[Any] = [places.get(id(x), [x]) for x in values]
+        self.written = [i for i, x in enumerate(self.cells) if x in scope.written]
+        self.read = [x for x in self.constants if type(x) is int and x not in self.written]
+        vars(scope).clear()  # JAX's caches keep the scope, and must not keep its cells.
+
+    def _apply(self, references: Any, arrays: Any) -> list[Any]:
+        constants = [references[x] if type(x) is int else x[0] for x in self.constants]
+        return jax.core.eval_jaxpr(self.jaxpr, constants, *arrays)
+
+    def run(self, cells: list[Cell], arrays: list[Any]) -> Any:
+        """Updates `cells`, and returns what the function does."""
+        written, read = [cells[i] for i in self.written], [cells[i] for i in self.read]
+        donate = eager() and not debugging() and Traced not in map(type, cells)
+        if not donate and (scope := SCOPE.value) and self.inlines and all(map(_is_live, cells)):
+            scope.written.update(written)  # `vmap` would copy new references for each item.
+            others = iter(self._apply([*map(scope.reference, cells)], arrays))
+        else:
+            safe = donate and (not written or self._is_safe(cells, arrays))
+            jitted = self.jitted(donate) if eager() or staged() else self._transformed
+            results = (donating if safe else on_copies)(jitted, written, read, arrays)
+            self.has_run |= donate
+            others = iter(results[len(written) :])
+        leaves = [next(others) if i is None else cells[i].owner() for i in self.returned]
+        return self.structure.unflatten(leaves)
+
+    def _transformed(self, written: list[Array], *inputs: Any) -> list[Array]:
+        """Makes the references to read outside `vmap`, which would copy them for each item."""
+        read, arrays = inputs[: len(self.read)], inputs[len(self.read) :]
+        with jax.core.eval_context():
+            references = [x if isinstance(x, Tracer) else _new_reference(x) for x in read]
+        return self.jitted(False)(written, *references, *arrays)
+
+    def lower(self, cells: list[Cell], arrays: list[Any]) -> jax.stages.Lowered:
+        with turn_of(cells):
+            written, read = ([cells[i].array for i in x] for x in (self.written, self.read))
+            return self.jitted(True).lower(written, *read, *arrays)
+
+    def _is_safe(self, cells: list[Cell], arrays: list[Any]) -> bool:
+        """Whether to donate. JAX deletes a donated array even if the call then fails.
+
+        So a first call, which may find too little memory, works on copies unless they would be
+        most of what it allocates.
+        """
+        if self.may_fail or self.has_run:
+            return not self.may_fail
+        use: Any = self.lower(cells, arrays).compile().memory_analysis()
+        copies = use and use.alias_size_in_bytes
+        return not use or use.temp_size_in_bytes + use.output_size_in_bytes - copies <= copies
+
+
+def spread(prefix: Any, structure: Any) -> list[Any]:
+    """For each leaf of `structure`, its entry in `prefix`."""
+    top: Any
+    entries, top = jax.tree.flatten(prefix, lambda x: x is None)
+    parts = top.flatten_up_to(structure.unflatten([0] * structure.num_leaves))
+    return [x for x, part in zip(entries, parts, strict=True) for _ in jax.tree.leaves(part)]
+
+
+def _calls_out(jaxpr: Any) -> bool:
+    """Whether it calls code that can raise while the program runs."""
+    return any(
+        x.primitive.name.endswith(("callback", "ffi_call"))
+        or any(map(_calls_out, _jaxpr.inner_jaxprs(x)))
+        for x in jaxpr.eqns
+    )
