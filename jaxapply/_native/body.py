@@ -114,13 +114,14 @@ class Row:
         self.rows = {
             i: self._total(i) if i in body.terms else self._address(i, here) for i in body.arrays
         }
-        # To request a lookup whose id lies in a table, the loop would have to wait for that id.
-        self.coming = {
-            i: self._address(i, later)
-            for i, x in self.program.inputs.items()
-            if x.name in ("array", "table")
-            or (x.name == "lookup" and self.nodes[x.ids].name == "array")
-        }
+        self.coming: dict[int, Value] = {}
+        for i, x in self.program.inputs.items():
+            # To request a lookup whose id lies in a table, the loop would have to wait for that id.
+            listed = x.name == "lookup" and self.nodes[x.ids].name == "array"
+            if x.name == "array" and not x.period:
+                self.coming[i] = self.rows[i].at("i8", LEAD)
+            elif x.name in ("array", "table") or listed:
+                self.coming[i] = self._address(i, later)
         # What has one value a row comes first, since it may read any column that is then written.
         self.once = dict(body.scalars)
         for position, node in enumerate(self.nodes):

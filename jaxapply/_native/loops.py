@@ -42,12 +42,9 @@ def rows(program: Program, mode: Literal["all", "gather", "update", "in order"])
     widest = max(x.width for x in program.nodes)
     grain, longest = (max(x // (widest + _MISS), 1) for x in (_GRAIN, _LONGEST))
 
-    def ahead(i: Value, stop: Value) -> Value:
-        return (i + min(LEAD // widest + 1, AHEAD)).intrinsic("umin", stop - 1)
-
     if mode == "all":
         with f.each(f.start, f.stop) as i:
-            Row(body, Place(i, i), Place(later := ahead(i, f.stop), later)).write(results, i)
+            Row(body, here := Place(i, i), here).write(results, i)
         if body.terms:  # Some rows have far more than others.
             grain = longest = max(grain // _TERMS, 1)
         return f.register(lambda f: size(f.result(0)) // output.width, grain, longest)
@@ -55,6 +52,9 @@ def rows(program: Program, mode: Literal["all", "gather", "update", "in order"])
     ids = data(f.operand(0))
     tables = {i: x for i, x in program.inputs.items() if x.name == "table"}
     height = reduce(lambda a, b: a.intrinsic("umin", b), map(body.heights.__getitem__, tables))
+
+    def ahead(i: Value, stop: Value) -> Value:
+        return (i + min(LEAD // widest + 1, AHEAD)).intrinsic("umin", stop - 1)
 
     def step(i: Value, later: Value) -> None:
         row, coming = id_at(ids, i), id_at(ids, later)
