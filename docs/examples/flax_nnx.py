@@ -28,7 +28,7 @@ def step(model, optimizer, ids, labels):
 
 
 def settle(model, optimizer):
-    """Brings every row up to date, before the model is used without its optimizer."""
+    """Brings every row up to date, before the model is evaluated or exported."""
     params, opt_state = ja.settle(*nnx.as_pure((nnx.state(model, nnx.Param), optimizer.opt_state)))
     nnx.update(model, params)
     nnx.update(optimizer.opt_state, nnx.state(opt_state))
