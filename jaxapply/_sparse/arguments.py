@@ -49,12 +49,16 @@ class Call:
         self._split: Any = self._nnx.split(modules) if modules else (None, None)
         rest = self._modules.tree([*map(_Key, range(len(modules)))])
         self._given = _Arrays((rest, self._split[1]), _is_array)
-        self.arrays, self.with_arrays = self._given.leaves, self._given.tree
+        self.arrays = self._given.leaves
+
+    def with_arrays(self, arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """A copy of `arguments` that holds these arrays, and the NNX objects in that."""
+        rest, state = self._given.tree(arrays)
+        modules = [] if state is None else self._nnx.merge(self._split[0], state)
+        return _Arrays(rest, lambda x: isinstance(x, _Key)).tree(modules), modules
 
     def flat(self, *arrays: Any) -> list[Any]:
-        rest, state = self.with_arrays(arrays)
-        modules = [] if state is None else self._nnx.merge(self._split[0], state)
-        args, kwargs = _Arrays(rest, lambda x: isinstance(x, _Key)).tree(modules)
+        (args, kwargs), modules = self.with_arrays(arrays)
         copies = self._containers((args, kwargs))
         before = [*map(_contents, copies)]
         result = self._function(*args, **kwargs)

@@ -100,7 +100,7 @@ def traced(function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, li
 def _planned(jaxpr: Any, call: Call, strict: bool) -> Plan:
     graph = Graph(jaxpr, heights_in(jaxpr) | given_heights(call.arguments))
     given = graph.top.inputs[: len(call.arrays)]
-    mark_given(graph, call.with_arrays(given))
+    mark_given(graph, call.with_arrays(given)[0])
 
     def name(var: Var) -> str:
         return call.name(given.index(var)) if var in given else var.aval.str_short()

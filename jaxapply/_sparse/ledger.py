@@ -221,7 +221,7 @@ def _any(flags: Any) -> Any:
     return reduce(operator.or_, flags, False)
 
 
-def _fitted(now: list[Array], first: list[Array], begun: Array) -> tuple[list[Array], Array]:
+def _fitted(now: list[Array], first: list[Array], begun: Array) -> tuple[list[Any], Array]:
     """The polynomial of the `first` divisor over the one of `now`, and whether there is one."""
     (c, d, e, *factor), (c0, d0, e0, *factor0) = now, first
     least, shrunk = jnp.sqrt(d0) + e0, c / c0

@@ -124,7 +124,8 @@ class Plan(Talls):
             if lag := self._marked(found, results):
                 lags.append(lag)
                 claimed = lag.positions if lag.step else results
-                rest = {i: x for i, x in rest.items() if i not in claimed}
+                self.store((x for i, x in results.items() if i not in claimed), None, "strays")
+            rest = {i: x for i, x in rest.items() if i not in results}
         self.store(rest.values(), None)
         return lags
 

@@ -143,7 +143,7 @@ def test_the_extra_state_is_a_stamp_for_each_row_and_a_ledger_of_fixed_size():
         state = jax.eval_shape(ja.catch_up(ADAMW).init, table)._replace(inner=None)
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
 
-    assert extra(2**20) - 4 * 2**20 == extra(2**24) - 4 * 2**24 < 2**18
+    assert extra(2**20) - 4 * 2**20 == extra(2**24) - 4 * 2**24 < 2**17
 
 
 @pytest.mark.parametrize("name", ["plateau", "amsgrad"])

@@ -78,8 +78,10 @@ def test_nnx_modules_are_updated_in_place(tx):
         optimizer, jitted = nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.jit(wrap(step))
         for ids in BATCHES[:5]:
             jitted(model, optimizer, metrics, ids)
+        read = nnx.jit(wrap(lambda model, optimizer, ids: model.layers[0](ids)))
         params = nnx.as_pure(nnx.state(model, nnx.Param))
-        return ja.settle(params, nnx.as_pure(optimizer.opt_state))[0], metrics.compute()
+        settled, _ = ja.settle(params, nnx.as_pure(optimizer.opt_state))
+        return settled, metrics.compute(), read(model, optimizer, BATCHES[0])
 
     close(train(strictly, ja.catch_up(tx) if tx is ADAMW else tx), train(lambda x: x, tx), 1e-4)
 

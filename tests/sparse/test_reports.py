@@ -97,6 +97,17 @@ def test_a_scan_names_what_cannot_catch_up():
     jax.eval_shape(strictly(scanned(stepper(ja.lazy(tx)))), start(tx), BATCHES)
 
 
+def test_an_average_beside_catch_up_is_told_to_scan():
+    tx = ja.catch_up(optax.adam(0.1))
+
+    def step(state, average):
+        state, _ = stepper(tx)(state, IDS)
+        return state, optax.incremental_update(state[0], average, 0.1)
+
+    with pytest.raises(ValueError, match=r"`catch_up` does not record.*A scan of steps"):
+        jax.eval_shape(strictly(step), start(tx), PARAMS)
+
+
 def test_a_returned_gradient_is_dense():
     with pytest.raises(ValueError, match=r"`params\['table'\]` .* returns its whole gradient"):
         jax.eval_shape(strictly(jax.grad(loss)), PARAMS, IDS)
