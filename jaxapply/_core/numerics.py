@@ -13,6 +13,11 @@ def wide(dtype: Any) -> np.dtype:
     return np.dtype(np.float32 if np.dtype(dtype).itemsize < 4 else dtype)
 
 
+def is_inexact(leaf: Any) -> bool:
+    """Whether a leaf can have a gradient. Functions, integers and random keys cannot."""
+    return jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.inexact)
+
+
 def scalar_dtype(arrays: Any) -> np.dtype:
     """The dtype for the scalars of a step on this tree: float64 if any leaf has that precision."""
     double = any(jnp.finfo(x.dtype).bits == 64 for x in jax.tree.leaves(arrays))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from .numerics import is_inexact
 from .types import Tree
 
 
@@ -32,7 +33,7 @@ def skipping_none(
 
     def is_flattened(node: Any) -> bool:
         """Whether this is a slot of `optax.flatten`, which joins all the parameters end to end."""
-        return _is_inexact(node) and np.shape(node) == (sum(sizes),)
+        return is_inexact(node) and np.shape(node) == (sum(sizes),)
 
     def where_frozen(tree: Tree, function: Callable[..., Any], *sources: Tree) -> Tree:
         def choose(grad: Any, x: Any, *parts: Any) -> Any:
@@ -73,11 +74,7 @@ def _stand_in(x: Any, *slots: Any) -> Any:
     """What a transform sees of a frozen leaf: floats, or nothing if its `init` saw nothing."""
     if any(slot is None for slot in slots):
         return None
-    return x if _is_inexact(x) else jnp.zeros(np.shape(x))
-
-
-def _is_inexact(x: Any) -> bool:
-    return jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.inexact)
+    return x if is_inexact(x) else jnp.zeros(np.shape(x))
 
 
 def _is_ours(node: Any) -> bool:

@@ -59,6 +59,13 @@ def _real(op: str, name: str, value: Any, limit: checks.Limit | None) -> Any:
     return checks.scalar(op, name, value, limit)
 
 
+def check_state(op: str, state: Any, state_type: type) -> None:
+    """Refuses the state of another optimizer."""
+    if not isinstance(state, state_type):
+        wanted = f"be the {state_type.__name__} from `init`"
+        raise TypeError(checks.must(op, "state", wanted, type(state).__name__))
+
+
 def transform(
     op: str,
     rule: Rule,
@@ -115,9 +122,7 @@ def transform(
         if params is None and rule.reads_var:
             wanted = "be passed to `update`, since this optimizer computes their new values"
             raise ValueError(checks.must(op, "params", wanted, None))
-        if not isinstance(state, state_type):
-            wanted = f"be the {state_type.__name__} from `init`"
-            raise TypeError(checks.must(op, "state", wanted, type(state).__name__))
+        check_state(op, state, state_type)
         for slot in state_type._field_defaults:  # These slots come with an option.
             absent = getattr(state, slot) is None
             if updates is not None and absent == (slot in rule.slots):

@@ -8,9 +8,9 @@ import optax
 from jax import Array
 
 from .._core import checks
-from .._core.numerics import wide
+from .._core.numerics import is_inexact, wide
+from .._core.transform import check_state
 from .._core.types import Tree
-from .._optimizers.adafactor import is_trainable
 from .transforms import by_gradient
 
 
@@ -38,7 +38,7 @@ def accumulate(
 
     def init(params: Tree) -> AccumulationState:
         def zeros(x: Any) -> Array | None:
-            return jnp.zeros_like(x, wide(jnp.result_type(x))) if is_trainable(x) else None
+            return jnp.zeros_like(x, wide(jnp.result_type(x))) if is_inexact(x) else None
 
         total = jax.tree.map(zeros, params)
         return AccumulationState(jnp.zeros((), jnp.int32), total, inner.init(params))
@@ -49,6 +49,7 @@ def accumulate(
                 return total
             return total + checks.operand(op, "updates" + path, grad, total.dtype, total.shape)
 
+        check_state(op, state, AccumulationState)
         structure, leaves = checks.aligned(op, "updates", updates, {"total": state.total})
         total = structure.unflatten(add(path, grad, x["total"]) for path, grad, x in leaves)
         means = by_gradient(lambda grad, x: None if grad is None else x / steps, updates, total)

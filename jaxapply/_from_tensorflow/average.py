@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from .._core.numerics import ema, wide
+from .._core.numerics import ema, is_inexact, wide
+from .._core.transform import check_state
 from .._core.types import Tree
-from .._optimizers.adafactor import is_trainable
 from .transforms import by_gradient, need_params
 
 
@@ -49,13 +49,14 @@ def keep_average(
 
     def init(params: Tree) -> AverageState:
         def copy(x: Any) -> Array:
-            return jnp.array(x, wide(jnp.result_type(x)) if is_trainable(x) else None)
+            return jnp.array(x, wide(jnp.result_type(x)) if is_inexact(x) else None)
 
         average = jax.tree.map(copy, params)
         return AverageState(jnp.zeros((), jnp.int32), average, inner.init(params))
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, AverageState]:
         need_params(op, params, "averages")
+        check_state(op, state, AverageState)
         updates, stepped = inner.update(updates, state.inner, params)
         cycles = state.count // cycle
         kept = jnp.where(cycles == 0, 0.0, momentum) if keras_3 else jnp.asarray(momentum)

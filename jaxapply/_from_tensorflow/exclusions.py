@@ -85,8 +85,8 @@ def mask_for(
         for length in range(len(path), -1, -1):
             if (key := keystr(path[:length])) in decays:
                 return decays[key]
-        wanted = "be a converted variable, since some are excluded from weight decay"
-        remedy = f"Give the variables and `{ARGUMENT}` the tree structure that you train"
+        wanted = "be in the tree that says which parameters are excluded from weight decay"
+        remedy = f"Give any converted variables and `{ARGUMENT}` the tree structure that you train"
         raise ValueError(refusal(op, "params" + keystr(path), wanted, "another path", remedy))
 
     return jax.tree.map_with_path(

@@ -12,8 +12,8 @@ import optax
 from jax import Array, lax
 
 from .._core import checks
-from .._core.numerics import ema, sqrt, wide
-from .._core.transform import hyper
+from .._core.numerics import ema, is_inexact, sqrt, wide
+from .._core.transform import check_state, hyper
 from .._core.types import ScalarOrSchedule, Tree
 
 OP = "adafactor"
@@ -34,11 +34,6 @@ class AdafactorState(NamedTuple):
     v: Tree
 
 
-def is_trainable(leaf: Any) -> bool:
-    """Whether a leaf can have a gradient. Functions, integers and random keys cannot."""
-    return checks.kind(leaf.dtype) in "fc" if hasattr(leaf, "dtype") else isinstance(leaf, float)
-
-
 def _rms(x: Array) -> Array:
     return sqrt(jnp.mean(x**2))
 
@@ -56,14 +51,25 @@ def _adafactor(
         r, c = ema(r, squares.mean(-1), b2), ema(c, squares.mean(-2), b2)
         # Keras multiplies the two factors first. Where a row and a column have had no gradient,
         # that underflows, and the whole variable turns to NaN.
-        by_row = lax.rsqrt(r) * sqrt(r.mean(-1, keepdims=True))
-        direction = grad * by_row[..., None] * lax.rsqrt(c)[..., None, :]
+        by_row = sqrt(r.mean(-1, keepdims=True)) / sqrt(r)
+        direction = grad * by_row[..., None] / sqrt(c)[..., None, :]
     else:
         v = ema(v, squares, b2)
-        direction = grad * lax.rsqrt(v)
+        direction = grad / sqrt(v)  # The derivative of `rsqrt` overflows at `eps1`.
     rate = jnp.maximum(hypers["eps2"], _rms(var)) * jnp.minimum(hypers["lr"], lax.rsqrt(step))
     excess = jnp.maximum(1, _rms(direction) / hypers["clip_threshold"])
     return (-rate / excess * direction).astype(given), r, c, v
+
+
+def _checked(path: str, grad: Any, var: Any, slots: list[Any]) -> tuple[Array, Array]:
+    """The gradient and the variable of one leaf, which must suit each other and the slots."""
+    var = checks.array(OP, "params" + path, var, "f")
+    shape, is_wide = var.shape, getattr(grad, "dtype", None) == wide(var.dtype)
+    grad = checks.operand(OP, "updates" + path, grad, grad.dtype if is_wide else var.dtype, shape)
+    wanted = [shape[:-1], shape[:-2] + shape[-1:]] if len(shape) > 1 else [shape]
+    if (found := [x.shape for x in slots if x is not None]) != wanted:
+        raise ValueError(checks.must(OP, "state" + path, f"have slots of shapes {wanted}", found))
+    return grad, var
 
 
 def adafactor(learning_rate: ScalarOrSchedule, **hypers: float) -> optax.GradientTransformation:
@@ -79,7 +85,7 @@ def adafactor(learning_rate: ScalarOrSchedule, **hypers: float) -> optax.Gradien
     def init(params: Tree) -> AdafactorState:
         def zeros(factored: bool, reduce: Callable[[Array], Array]) -> Tree:
             def slot(x: Any) -> Array | None:
-                if not is_trainable(x) or (len(jnp.shape(x)) > 1) != factored:
+                if not is_inexact(x) or (len(jnp.shape(x)) > 1) != factored:
                     return None
                 return reduce(jnp.zeros_like(x, wide(jnp.result_type(x))))
 
@@ -92,6 +98,7 @@ def adafactor(learning_rate: ScalarOrSchedule, **hypers: float) -> optax.Gradien
         if params is None:
             wanted = "be passed to `update`, since this optimizer measures their size"
             raise ValueError(checks.must(OP, "params", wanted, None))
+        check_state(OP, state, AdafactorState)
         count = jnp.asarray(optax.safe_increment(state.count))
         now = dict(hypers, lr=rate(state.count) if callable(rate) else rate)
 
@@ -99,10 +106,7 @@ def adafactor(learning_rate: ScalarOrSchedule, **hypers: float) -> optax.Gradien
             var, *slots = parts.values()
             if grad is None:
                 return None, *slots
-            var = checks.array(OP, "params" + path, var, "f")
-            grad = checks.array(OP, "updates" + path, grad, "f")
-            checks.operand(OP, "updates" + path, grad, grad.dtype, var.shape)
-            return _adafactor(grad, var, *slots, count, now)
+            return _adafactor(*_checked(path, grad, var, slots), *slots, count, now)
 
         trees = dict(params=params, r=state.r, c=state.c, v=state.v)
         structure, leaves = checks.aligned(OP, "updates", updates, trees)

@@ -168,6 +168,37 @@ def test_a_gradient_of_another_shape_is_refused(config):
         tx.update({"w": jnp.ones(1)}, tx.init(params), params)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [entry("Adafactor"), entry("SGD", use_ema=True), entry("SGD", gradient_accumulation_steps=2)],
+)
+def test_the_state_of_another_optimizer_is_refused(config):
+    params = jnp.ones(2)
+    with pytest.raises(TypeError, match=r"`state` must be the \w+ from `init`, got AdamState"):
+        ja.from_keras_config(config).update(params, ja.adam().init(params), params)
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (3, 1), (2,)])
+def test_adafactor_refuses_slots_that_would_broadcast(shape):
+    tx, params = ja.from_keras_config(entry("Adafactor")), jnp.ones((3, 2))
+    with pytest.raises(ValueError, match=r"`state` must have slots of shapes \[\(3,\), \(2,\)\]"):
+        tx.update(params, tx.init(jnp.ones(shape)), params)
+
+
+def test_adafactor_refuses_a_gradient_whose_dtype_would_round_the_update_away():
+    tx, params = ja.from_keras_config(entry("Adafactor", learning_rate=1e-6)), jnp.zeros(2)
+    with pytest.raises(TypeError, match="`updates` must have the variable's dtype float32"):
+        tx.update(jnp.ones(2, jnp.float16), tx.init(params), params)
+
+
+@pytest.mark.parametrize("grad", [[1.0, 0.0], [[1.0, 0.0], [0.0, 0.0]]])
+def test_adafactor_has_finite_derivatives_where_a_gradient_is_zero(grad):
+    tx, grad = ja.from_keras_config(entry("Adafactor")), jnp.array(grad)
+    params = jnp.ones_like(grad)
+    slope = jax.grad(lambda grad: tx.update(grad, tx.init(params), params)[0].ravel()[0])(grad)
+    np.testing.assert_allclose(slope, 0, atol=1e-8)  # The first step depends only on the sign.
+
+
 def test_the_average_is_found_by_name_and_leaves_alone_what_has_no_gradient():
     config = entry("SGD", learning_rate=0.5, use_ema=True, ema_momentum=0.75)
     tx = optax.chain(optax.zero_nans(), ja.from_keras_config(config))

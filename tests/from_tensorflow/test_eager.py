@@ -242,7 +242,7 @@ def test_partition_may_hide_converted_variables_but_not_rename_them(label, moves
     tx = optax.partition({True: adamw, False: optax.set_to_zero()}, labels)
     updates, _ = tx.update(jax.tree.map(jnp.zeros_like, params), tx.init(params), params)
     np.testing.assert_allclose(updates[label], moves * params[label], atol=1e-6)
-    with pytest.raises(ValueError, match=r"`params\[0\]\['bias'\]` must be a converted variable"):
+    with pytest.raises(ValueError, match=r"`params\[0\]\['bias'\]` must be in the tree"):
         adamw.update([params], adamw.init([params]), [params])
 
 
