@@ -1,9 +1,7 @@
-"""Trains a table whose rows are split over four devices, and compares it with one device's.
+"""Trains a table whose rows are split over four devices, and compares it with a dense run on one.
 
-The step is the same for both: the shardings of its arguments decide where it runs.
+The step is ordinary JAX. The shardings of its arguments decide where it runs.
 """
-
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jaxapply as ja
 
 jax.config.update("jax_num_cpu_devices", 4)  # They stand in for accelerators.
+tx = optax.adagrad(0.5)
 
 
 def logits(table, ids):
@@ -25,30 +24,26 @@ def loss(table, ids, labels):
     return optax.softmax_cross_entropy_with_integer_labels(logits(table, ids), labels).mean()
 
 
-tx = ja.adagrad(0.5)
-
-
-@partial(jax.jit, donate_argnums=(0, 1))
 def step(table, opt_state, ids, labels):
-    rows = ja.select_rows(table, ids)
-    grads = jax.grad(loss)(rows.params, rows.ids, labels)
-    return ja.update_rows(tx, grads, opt_state, table, rows)
+    updates, opt_state = tx.update(jax.grad(loss)(table, ids, labels), opt_state)
+    return optax.apply_updates(table, updates), opt_state
 
 
-def train(devices):
+def train(step, devices):
     mesh = jax.make_mesh((len(devices),), ("shards",), (AxisType.Auto,), devices=devices)
     by_rows = NamedSharding(mesh, PartitionSpec("shards"))
     table = jnp.zeros((VOCABULARY, 10), device=by_rows)
     opt_state = tx.init(table)  # The slots take the table's sharding.
+    step = jax.jit(step, donate_argnums=(0, 1))
     for batch in batches(train_ids, train_labels):
         table, opt_state = step(table, opt_state, *jax.device_put(batch, by_rows))
         table.block_until_ready()  # On JAX 0.10, queued steps can deadlock these CPU devices.
-    return table, opt_state
+    return table
 
 
 train_ids, test_ids, train_labels, test_labels = load()
-table, opt_state = train(jax.devices("cpu"))
-on_one_device, _ = train(jax.devices("cpu")[:1])
+table = train(ja.sparse(step), jax.devices("cpu"))
+on_one_device = train(step, jax.devices("cpu")[:1])
 
 for shard in table.addressable_shards:
     span = shard.index[0]

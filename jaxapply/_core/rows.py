@@ -47,8 +47,9 @@ def sums(values: Array, places: Array, room: int) -> Array:
     dtype = wide(values.dtype) if jnp.issubdtype(values.dtype, jnp.floating) else values.dtype
 
     def plain(values: Array, places: Array) -> Array:
-        zeros = jnp.zeros((room, *values.shape[places.ndim :]), dtype)
-        return written(by_columns(zeros, values), (places,), values, "add")
+        rows = jax.lax.collapse(values, 0, places.ndim)
+        zeros = by_columns(jnp.zeros((room, *rows.shape[1:]), dtype), rows)
+        return written(zeros, (places,), values, "add")
 
     return _native.sums(plain, values.astype(dtype), places)
 

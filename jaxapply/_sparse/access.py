@@ -35,7 +35,7 @@ class Access:
     operands: list[Any]
     table: Var
     count: int
-    unique = False
+    unique = whole_rows = False
 
     def __init__(self, equation: Equation) -> None:
         self.equation, self.params = equation, equation.params
@@ -215,7 +215,5 @@ def access(equation: Equation) -> Access | None:
     found = kind(equation)
     if isinstance(found, _Indexed) and (not found.fits or found.whole_rows):
         return found if found.fits and found.count else None
-    # Part of a row cannot be addressed on the device that was dealt it.
-    mesh = found.table.aval.sharding.mesh
     few = found.count and (isinstance(found, _Indexed) or 2 * found.count <= found.height)
-    return found if few and not (mesh.explicit_axes or mesh.auto_axes) else None
+    return found if few else None

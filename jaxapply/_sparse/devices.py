@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from .._core.indexing import narrow, shard_like
 from .._core.numerics import along_rows
 from .._core.rows import put_distinct, take_or_zero, zero_padding
+from .._jaxpr import Var
 
 
 class Picked:
@@ -25,14 +26,13 @@ class Picked:
     Attributes:
         table: The type of the table.
         ids: The number of each row, or -1 for padding. They are split as the table's rows are.
-        given: The same, each once, before they were dealt.
         places: For each write that the rows were picked for, where its ids lie among them.
     """
 
     def __init__(self, table: Any, ids: Array, places: dict[Any, Any] | None = None) -> None:
         self.table, self.places, self.room = table, places or {}, len(ids)
         self._mesh, self._axes = table.sharding.mesh, _spec(table)[0]
-        self.ids = self._local = self.given = ids
+        self.ids = self._local = self._given = ids
         if self._axes:
             self._local, self.ids = self._on_each(self._deal, PartitionSpec(self._axes), ids)
 
@@ -40,6 +40,12 @@ class Picked:
         part = self.table.shape[0] // jax.lax.axis_size(self._axes)
         local = narrow(ids - jax.lax.axis_index(self._axes) * part, part)
         return local, jnp.where(local < 0, -1, ids)
+
+    def undealt(self) -> "Picked":
+        """The same rows, with all of them on every device."""
+        spec = PartitionSpec(None, *_spec(self.table)[1:])
+        table = self.table.update(sharding=NamedSharding(self._mesh, spec))
+        return Picked(table, self._given, self.places) if self._axes else self
 
     def _on_each(self, function: Callable[..., Any], specs: Any, *arrays: Any) -> Any:
         given = jax.tree.map(lambda x: _spec(jax.typeof(x)), arrays)
@@ -78,7 +84,7 @@ class Picked:
         """`function(shared, rows)`, with each device computing its own rows."""
         if self._axes:
             return self._on_each(function, PartitionSpec(self._axes), shared, rows)
-        return function(shared, rows)
+        return function(jax.tree.map(lambda x: whole(x, self.table), shared), rows)
 
     def put(self, arrays: list[Array], rows: list[Array], readers: list[Array]) -> list[Array]:
         """The arrays with new rows. `readers` must be read from them before that."""
@@ -124,11 +130,15 @@ def side_by_side(function: Callable[..., list[Array]], arrays: list[Array]) -> l
         sharding = NamedSharding(mesh, PartitionSpec(*spec)) if mesh.explicit_axes else None
         return jax.lax.reshape(x, start + x.shape[dropped:], out_sharding=sharding)
 
-    firsts = reshaped(jnp.arange(0, height, height // count, jnp.int32), (count,), 1)
-    parts = jax.vmap(function)(firsts, [reshaped(x, (count, height // count), 1) for x in arrays])
-    return [
-        shard_like(reshaped(x, (height,), 2), old) for x, old in zip(parts, arrays, strict=True)
-    ]
+    with jax.sharding.use_abstract_mesh(mesh):
+        firsts = reshaped(jnp.arange(0, height, height // count, jnp.int32), (count,), 1)
+        parts = [reshaped(x, (count, height // count), 1) for x in arrays]
+        parts = jax.vmap(function)(firsts, parts)
+        return [*map(shard_like, (reshaped(x, (height,), 2) for x in parts), arrays)]
+
+
+def is_explicit(var: Var) -> bool:
+    return bool(var.aval.sharding.mesh.explicit_axes)
 
 
 def _spec(like: Any) -> PartitionSpec:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from .._jaxpr import Var, opened, reachable, shape
 from . import idle
 from .access import Access, access
+from .devices import is_explicit
 from .graph import Graph, nested
 from .lags import Lag, loop_lag, marked_lag
 from .loops import Loop
@@ -88,7 +89,12 @@ class Plan(Talls):
 
     def _gather(self, first: Var) -> None:
         members = dict.fromkeys(reachable([first], self.links.__getitem__))
-        head = max((self.table[x] for x in members), key=lambda x: x.aval.size)
+        split = (x for x in members if is_explicit(x) and shape(x) == shape(self.table[x]))
+        head = max([*split, *(self.table[x] for x in members)], key=lambda x: x.aval.size)
+        if is_explicit(head):  # Only whole rows can be dealt to the devices that own them.
+            for x in filter(None, [*self.written(members), *self.reads.values()]):
+                if x.table in members and not x.whole_rows:
+                    self.block([head], "hides", x.equation)
         made = (self.derived.get(x) for x in members if self.formulas[x] == {})
         count = max(sum(x.count for x in self.writes[var]) for var in members)
         worth = self.kept is not None or gains(head, count)

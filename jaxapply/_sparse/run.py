@@ -181,10 +181,10 @@ class _Run(Values):
 
     def _added(self, total: Var, new: Var) -> tuple[Array, Array]:
         """The ids and the rows that one round of a loop adds to a `total`."""
-        picked = self.pick([new])
+        picked = self.pick([new]).undealt()
         zeros = jnp.zeros((len(picked.ids), *shape(total)[1:]), dtype(total))
         self.known[total, picked] = picked.fit(zeros, total.aval)
-        return picked.given, picked.collect(picked.zeroed(self.rows(new, picked)))
+        return picked.ids, picked.zeroed(self.rows(new, picked))
 
 
 def _sweep(results: Any, lag: Lag, book: Book, due: Array, seed: Seed | None) -> Array:

@@ -101,7 +101,7 @@ def test_a_learning_rate_for_each_device():
 
 def test_rows_under_shard_map():
     state = sharded.PARAMS, sharded.TX.init(sharded.PARAMS)
-    check_shard_map(sharded.step, state, lambda device: sharded.BATCHES[device % 3], 0)
+    check_shard_map(sharded.by_hand, state, lambda device: sharded.BATCHES[device % 3], 0)
 
 
 @pytest.mark.slow

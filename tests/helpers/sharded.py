@@ -2,6 +2,7 @@
 
 import re
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxapply as ja
 
-HEIGHT = 4096
+HEIGHT = 2**14
 RANDOM = np.random.RandomState(0)
 PARAMS = {"table": np.float32(RANDOM.normal(size=(HEIGHT, 3))), "dense": np.ones(3, np.float32)}
 BATCHES = np.int32(RANDOM.zipf(1.3, (3, 16, 2)) * 977 % (HEIGHT + 1) - 1)
@@ -29,25 +30,35 @@ def split(mesh, tree):
     return jax.tree.map(place, tree)
 
 
-def step(state, ids):
-    def loss(params, ids):
-        sharding = jax.typeof(ids).sharding
-        explicit = {"out_sharding": sharding} if sharding.mesh.explicit_axes else {}
-        return jnp.sin(params["table"].at[ids].get(**explicit) @ params["dense"]).sum()
+def loss(params, ids):
+    sharding = jax.typeof(ids).sharding
+    explicit = {"out_sharding": sharding} if sharding.mesh.explicit_axes else {}
+    return jnp.sin(params["table"].at[ids].get(**explicit) @ params["dense"]).sum()
 
+
+def by_hand(state, ids):
     params, opt_state = state
     rows = ja.select_rows(params, {"table": ids})
     grads = jax.grad(loss)(rows.params, rows.ids["table"])
     return ja.update_rows(TX, grads, opt_state, params, rows)
 
 
-def check(mesh, function, state, batches):
+def step(tx, state, ids):
+    return ja.apply_gradients(tx, jax.grad(loss)(state[0], ids), state[1], state[0])
+
+
+def steps(tx, state, ids):
+    batches = jnp.stack([ids, ids // 2, ids // 3])
+    return jax.lax.scan(lambda *x: (step(tx, *x), None), state, batches)[0]
+
+
+def check(mesh, function, state, batches, decorator=lambda x: x):
     """`function(state, batch)` gives one device's result, keeps shardings and moves no table."""
-    jitted = jax.jit(function)
+    plain, jitted = jax.jit(function), jax.jit(decorator(function))
     expected, actual = state, split(mesh, state)
     shardings = [x.sharding for x in jax.tree.leaves(actual)]
     for batch in batches:
-        expected, batch = jitted(expected, batch), split(mesh, batch)
+        expected, batch = plain(expected, batch), split(mesh, batch)
         with jax.set_mesh(mesh):
             compiled = jitted.lower(actual, batch).compile()
             actual = jitted(actual, batch)
@@ -62,7 +73,12 @@ def check(mesh, function, state, batches):
 
 
 def check_rows(mesh):
-    check(mesh, step, (PARAMS, TX.init(PARAMS)), BATCHES)
+    check(mesh, by_hand, (PARAMS, TX.init(PARAMS)), BATCHES)
+
+
+def check_sparse(mesh):
+    for form, tx in (step, ja.lazy(TX)), (steps, optax.adamw(0.01, eps=1e-3)):
+        check(mesh, partial(form, tx), (PARAMS, tx.init(PARAMS)), BATCHES, ja.sparse(strict=True))
 
 
 def make_mesh(kind):
@@ -78,4 +94,5 @@ if __name__ == "__main__":
     )
     for kind in "Auto", "Explicit":
         check_rows(make_mesh(kind))
+        check_sparse(make_mesh(kind))
     print(f"checked on {jax.device_count()} devices in {jax.process_count()} processes")
