@@ -104,7 +104,8 @@ class Program:
 
         with SCOPE(scope):
             jaxpr, values = _jaxpr.opened(jax.make_jaxpr(flat)(*arrays))
-        self.jaxpr = repaired(jaxpr)
+        # The constants become inputs, since they include the tracers that stood for cells.
+        self.jaxpr = repaired(jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]))
         if any(x.owner() is not None for x in scope.made):
             gc.collect()  # It may be held by no more than a cycle.
             if any(x.owner() is not None for x in scope.made):
@@ -118,7 +119,7 @@ class Program:
 
     def _apply(self, references: Any, arrays: Any) -> list[Any]:
         constants = [references[x] if type(x) is int else x[0] for x in self.constants]
-        return jax.core.eval_jaxpr(self.jaxpr, constants, *arrays)
+        return jax.core.eval_jaxpr(self.jaxpr, [], *constants, *arrays)
 
     def run(self, cells: list[Cell], arrays: list[Any]) -> Any:
         """Updates `cells`, and returns what the function does."""

@@ -194,6 +194,12 @@ def test_a_numpy_argument_may_be_refilled_at_once():
     assert_array_equal(ref, 210)
 
 
+def test_no_tracer_leaks():
+    counter = Counter()
+    with jax.checking_leaks():
+        assert counter.add(1) == 1
+
+
 def test_disable_jit_runs_the_python():
     counter = Counter()
     with jax.disable_jit():
