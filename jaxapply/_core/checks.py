@@ -68,7 +68,7 @@ def is_literal(value: Any) -> bool:
 
 def _numeric(op: str, name: str, value: Any) -> Any:
     """A JAX array as it is; anything else that holds numbers as an array of our own."""
-    if isinstance(value, (InPlace, jax.Array)):
+    if isinstance(value, (jax.Array, InPlace)):
         return value
     if type(value) is np.ndarray and kind(value.dtype) != "?":
         return value.copy()  # The caller may refill it before JAX has read it.
@@ -195,7 +195,7 @@ def choice(op: str, name: str, value: Any, options: tuple[str, ...]) -> None:
 def integers(op: str, name: str, value: Any) -> Any:
     """Indices of any integer type, not yet narrowed."""
     value = _numeric(op, name, value)
-    if value.size == 0:  # An empty list has no dtype of its own.
+    if 0 in value.shape:  # An empty list has no dtype of its own.
         return np.zeros(value.shape, np.int32)
     if kind(value.dtype) != "i":
         raise TypeError(must(op, name, "have an integer dtype", value.dtype))

@@ -160,7 +160,6 @@ class Function:
         alive = {
             id(x): watch(x) for x, part in zip(leaves, parts, strict=True) if type(part) is int
         }
-
         programs: list[Program] = []
 
         def plan(*arrays: Any) -> _Found:

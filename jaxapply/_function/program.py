@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -67,10 +67,10 @@ class Program:
     ) -> None:
         jax.make_jaxpr(lambda: self._trace(fun, arrays, Scope(passed)))()
         self.captured, self.may_fail = self.cells[len(passed) :], _calls_out(self.jaxpr)
-        self.has_run, self.inlines = False, not {"in_shardings", "out_shardings"} & set(options)
+        self.is_safe, self.inlines = False, not {"in_shardings", "out_shardings"} & set(options)
         kept = [self.cells[i].sharding for i in self.written]
         wanted = spread(options.get("out_shardings"), self.structure)
-        results = [x for x, place in zip(wanted, self.returned, strict=True) if place is None]
+        results = [x for place, x in enumerate(wanted) if place not in self.returned]
         options = options | {"out_shardings": kept + results}
         skipped = 1 + len(self.read)
         options["donate_argnums"] = 0, *(skipped + i for i in options["donate_argnums"])
@@ -89,13 +89,14 @@ class Program:
             return [jax.freeze(references[i]) for i in self.written] + results
 
         pure.__name__ = name = fun.__name__
-        undonated = options | {"donate_argnums": ()}
-        self.jitted = cache(lambda donate: jax.jit(pure, **(options if donate else undonated)))
+        self.in_place = jax.jit(pure, **options)
+        del options["donate_argnums"]
+        self.copying = jax.jit(pure, **options)
 
     def _trace(self, fun: Callable[..., Any], arrays: Any, scope: Scope) -> None:
         def flat(*arrays: Any) -> list[Any]:
             leaves, self.structure = jax.tree.flatten(fun(*arrays), scope.is_outside)
-            self.returned: list[int | None] = [None] * len(leaves)
+            self.returned: dict[int, int] = {}  # For each `Ref` among the leaves, its cell.
             for i, x in enumerate(leaves):
                 if isinstance(x, Ref):
                     scope.reference(x._cell)
@@ -123,40 +124,43 @@ class Program:
 
     def run(self, cells: list[Cell], arrays: list[Any]) -> Any:
         """Updates `cells`, and returns what the function does."""
-        written, read = [cells[i] for i in self.written], [cells[i] for i in self.read]
-        donate = eager() and not debugging() and Traced not in map(type, cells)
-        if not donate and (scope := SCOPE.value) and self.inlines and all(map(_is_live, cells)):
+        results: list[Any]
+        cell = cells.__getitem__
+        written, read = [*map(cell, self.written)], [*map(cell, self.read)]
+        if eager() and not debugging() and Traced not in map(type, cells):
+            safe = self.is_safe or not written or self._is_light(cells, arrays)
+            results = (donating if safe else on_copies)(self.in_place, written, read, arrays)
+            self.is_safe = not self.may_fail
+        elif (scope := SCOPE.value) and self.inlines and all(map(_is_live, cells)):
             scope.written.update(written)  # `vmap` would copy new references for each item.
-            others = iter(self._apply([*map(scope.reference, cells)], arrays))
+            results = written + self._apply([*map(scope.reference, cells)], arrays)
         else:
-            safe = donate and (not written or self._is_safe(cells, arrays))
-            jitted = self.jitted(donate) if eager() or staged() else self._transformed
-            results = (donating if safe else on_copies)(jitted, written, read, arrays)
-            self.has_run |= donate
-            others = iter(results[len(written) :])
-        leaves = [next(others) if i is None else cells[i].owner() for i in self.returned]
-        return self.structure.unflatten(leaves)
+            jitted = self.copying if eager() or staged() else self._transformed
+            results = on_copies(jitted, written, read, arrays)
+        del results[: len(written)]
+        for place, i in self.returned.items():
+            results.insert(place, cells[i].owner())
+        return self.structure.unflatten(results)
 
     def _transformed(self, written: list[Array], *inputs: Any) -> list[Array]:
         """Makes the references to read outside `vmap`, which would copy them for each item."""
         read, arrays = inputs[: len(self.read)], inputs[len(self.read) :]
         with jax.core.eval_context():
             references = [x if isinstance(x, Tracer) else _new_reference(x) for x in read]
-        return self.jitted(False)(written, *references, *arrays)
+        return self.copying(written, *references, *arrays)
 
     def lower(self, cells: list[Cell], arrays: list[Any]) -> jax.stages.Lowered:
         with turn_of(cells):
             written, read = ([cells[i].array for i in x] for x in (self.written, self.read))
-            return self.jitted(True).lower(written, *read, *arrays)
+            return self.in_place.lower(written, *read, *arrays)
 
-    def _is_safe(self, cells: list[Cell], arrays: list[Any]) -> bool:
-        """Whether to donate. JAX deletes a donated array even if the call then fails.
+    def _is_light(self, cells: list[Cell], arrays: list[Any]) -> bool:
+        """Whether a first call may donate. JAX deletes a donated array even if the call fails.
 
-        So a first call, which may find too little memory, works on copies unless they would be
-        most of what it allocates.
+        It may find too little memory, so it works on copies unless they would outweigh the rest.
         """
-        if self.may_fail or self.has_run:
-            return not self.may_fail
+        if self.may_fail:
+            return False
         use: Any = self.lower(cells, arrays).compile().memory_analysis()
         copies = use and use.alias_size_in_bytes
         return not use or use.temp_size_in_bytes + use.output_size_in_bytes - copies <= copies
