@@ -17,7 +17,7 @@ from jax.tree_util import tree_flatten
 from .._ref.atomic import Atomic
 from .._ref.cell import SCOPE, Traced
 from .._ref.variable import Ref
-from .program import Program, spread
+from .program import Program, WrongGuess, may_donate, spread
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -100,14 +100,14 @@ class Function:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._fun(*args, **kwargs)
-        return Program.run(*self._find(args, kwargs))
+        return self._call(Program.run, args, kwargs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program, to look at. Its first inputs are the values of the `Ref`s."""
-        return Program.lower(*self._find(args, kwargs, abstract=True))
+        return self._call(Program.lower, args, kwargs)
 
-    def _find(self, args: Any, kwargs: Any, abstract: bool = False, shared: bool = True) -> Any:
-        """A program, its cells and its arrays. If `shared`, it serves all `Ref`s of these types."""
+    def _call(self, method: Any, args: Any, kwargs: Any, shared: bool = True) -> Any:
+        """Finds the program. If `shared`, it serves all `Ref`s with the types of those passed."""
         marked = _mark(args, kwargs, self._static, _static) if self._static else (args, kwargs)
         leaves, structure = tree_flatten(marked, Ref.__instancecheck__)
         parts: list[Any] = []
@@ -124,18 +124,31 @@ class Function:
         key = structure, *parts
         if (planner := self._planners.get(key, ...)) is ...:
             planner = self._planners[key] = self._planner(key, leaves, *marked)
-        try:
-            if planner:
-                plan, programs = planner
-                program = programs[(plan.eval_shape if abstract else plan)(*arrays)]
-                cells = passed + program.captured
+        if planner:
+            plan, programs = planner
+            if (
+                len(programs) == 1
+                and programs[0].is_safe
+                and method is Program.run
+                and may_donate()
+            ):
+                cells = passed + programs[0].captured
                 if not passed or len(set(cells)) == len(cells):
-                    return program, cells, arrays
-        except _NeedsIdentity:
-            if not passed:
-                raise
-            self._planners[key] = None
-        return self._find(args, kwargs, abstract, shared=False)
+                    try:  # Asking the planner is a fifth of a small call.
+                        return programs[0].run(cells, arrays)
+                    except WrongGuess:
+                        pass
+            try:
+                program = programs[(plan if method is Program.run else plan.eval_shape)(*arrays)]
+            except _NeedsIdentity:
+                if not passed:
+                    raise
+                self._planners[key] = None
+            else:
+                cells = passed + program.captured
+                if len(set(cells)) == len(cells):
+                    return program.chosen(method, cells, arrays)
+        return self._call(method, args, kwargs, shared=False)
 
     def _planner(self, key: Any, leaves: list[Any], args: Any, kwargs: Any) -> Any:
         (structure, *parts), fun, planners = key, self._fun, self._planners

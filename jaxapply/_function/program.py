@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,13 @@ from .loops import repaired
 
 # With any other kind, `checkpoint` would read and write again in the backward pass.
 _new_reference = partial(jax.new_ref, kind="no_grad_no_remat")
+
+
+_CHOSEN: ContextVar[Any] = ContextVar("chosen", default=None)
+
+
+class WrongGuess(Exception):
+    """A program met arrays or settings that it has not been chosen for."""
 
 
 class Scope:
@@ -78,6 +86,8 @@ class Program:
             options["in_shardings"] = *[None] * skipped, *options["in_shardings"]
 
         def pure(written: list[Array], *arrays: Any) -> list[Array]:
+            if _CHOSEN.get() is not self:
+                raise WrongGuess
             if eager():  # JAX's checks have found something, and are running the function again.
                 raise FloatingPointError(
                     f"function: `{name}` gave a NaN or an infinity, and no `Ref` has changed; "
@@ -122,12 +132,20 @@ class Program:
         constants = [references[x] if type(x) is int else x[0] for x in self.constants]
         return jax.core.eval_jaxpr(self.jaxpr, [], *constants, *arrays)
 
+    def chosen(self, method: Callable[..., Any], cells: list[Cell], arrays: list[Any]) -> Any:
+        """Calls `run` or `lower`, which may now trace. Alone, they only repeat such a call."""
+        token = _CHOSEN.set(self)
+        try:
+            return method(self, cells, arrays)
+        finally:
+            _CHOSEN.reset(token)
+
     def run(self, cells: list[Cell], arrays: list[Any]) -> Any:
         """Updates `cells`, and returns what the function does."""
         results: list[Any]
         cell = cells.__getitem__
         written, read = [*map(cell, self.written)], [*map(cell, self.read)]
-        if eager() and not debugging() and Traced not in map(type, cells):
+        if may_donate() and Traced not in map(type, cells):
             safe = self.is_safe or not written or self._is_light(cells, arrays)
             results = (donating if safe else on_copies)(self.in_place, written, read, arrays)
             self.is_safe = not self.may_fail
@@ -164,6 +182,10 @@ class Program:
         use: Any = self.lower(cells, arrays).compile().memory_analysis()
         copies = use and use.alias_size_in_bytes
         return not use or use.temp_size_in_bytes + use.output_size_in_bytes - copies <= copies
+
+
+def may_donate() -> bool:
+    return eager() and not debugging()
 
 
 def spread(prefix: Any, structure: Any) -> list[Any]:

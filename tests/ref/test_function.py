@@ -102,6 +102,21 @@ def test_only_new_types_and_static_values_trace_again():
     assert len(traces) == 4
 
 
+@each("change", ["shape", "dtype", "setting"])
+def test_a_warm_function_notices_what_is_new(change):
+    ref = ja.Ref(0)
+
+    @ja.function
+    def add(x):
+        return ref.assign_add(x.nbytes + jax.config.jax_enable_x64).value()
+
+    x = jnp.ones(2)
+    assert [add(x), add(x)] == [8, 16]
+    with jax.enable_x64(change == "setting"):
+        y = {"shape": jnp.ones(1, "float32"), "dtype": jnp.ones(2, "int16"), "setting": x}[change]
+        assert add(y) == (25 if change == "setting" else 20)
+
+
 def test_one_ref_may_arrive_by_several_ways():
     a, b, c = ja.Ref(1), ja.Ref(1), ja.Ref(1)
     step = ja.function(lambda x, y: [r.assign(2 * r).value() for r in (x, y, c)])
