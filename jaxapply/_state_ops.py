@@ -93,19 +93,17 @@ def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Arr
         return natively(by_jax, step, [table], index, updates)[0]
     elif jax.export.is_symbolic_dim(shape[0]):
         repeats = in_sequence
-    elif how == "div" and checks.kind(table.dtype) == "i":
+    elif how in ("mul", "div") and checks.kind(table.dtype) != "i":
+        repeats = in_sequence  # The product of the updates may overflow where the result does not.
+    elif how == "div":
         repeats = partial(_in_sequence_on_cpu, _integer_quotients)
     else:  # JAX's own scatter would touch the whole table, or not be differentiable, or not exist.
-        at_once = partial(on_the_total, _COMBINE["mul" if how == "div" else how])
-        repeats = partial(_in_sequence_on_cpu, at_once)
+        repeats = partial(_in_sequence_on_cpu, partial(on_the_total, _COMBINE[how]))
     return visit(step, repeats, [table], index, updates)[0]
 
 
 def _in_sequence_on_cpu(at_once: Callable[..., Any], step: Any, *arrays: Any) -> Any:
-    """Applies repeated ids one by one on a CPU, so that the result is rounded as in TensorFlow.
-
-    That would be very slow on an accelerator, which therefore applies their updates `at_once`.
-    """
+    """For updates whose order is free: one by one on a CPU, which sorts slowly, else `at_once`."""
     return jax.lax.platform_dependent(
         *arrays, cpu=partial(in_sequence, step), default=partial(at_once, step)
     )

@@ -30,9 +30,16 @@ def test_dense_op_is_elementwise(case):
 
 @each("dtype", ["float32", "bfloat16", "int32"])
 @each("case", cases.STATE[3:], ids=str)
-def test_scatter_op_has_no_loop(case, dtype):
+def test_scatter_op_loops_only_where_the_order_matters(case, dtype):
     arguments = case.state(jnp.dtype(dtype)), case.operands(0, jnp.dtype(dtype))
-    assert "stablehlo.while" not in lowered(case.step, *arguments)
+    ordered = str(case) in ("ScatterMul", "ScatterDiv") and dtype != "int32"
+    assert lowered(case.step, *arguments).count("stablehlo.while") == ordered
+
+
+@each("op, factor", [(ja.scatter_mul, 2), (ja.scatter_div, 0.5)])
+def test_factors_whose_product_is_out_of_range_apply_one_by_one(op, factor):
+    arguments = np.float32([0, 2.0**-100]), np.arange(320) % 2, np.float32(factor)
+    assert as_on_a_gpu(op, *arguments).tolist() == [0, 2.0**60]
 
 
 @each("platform", ["cpu", "cuda", "tpu"])
