@@ -14,7 +14,7 @@ from ._core import checks
 from ._core.numerics import along_rows, wide
 from ._core.rounding import is_half, round_square
 from ._core.types import Tree
-from ._sparse.state import is_state, words
+from ._sparse.state import by_path, is_state, words
 
 _OP = "upgrade"
 Stored = dict[tuple[str, ...], Any]
@@ -41,7 +41,7 @@ def upgrade(
         MomentumState(count=Array(7, dtype=int32), accum=Array([1., 1.], dtype=float32))
     """
     fresh = checks.transform(_OP, "tx", tx).init(params)
-    stored = {words(path): x for path, x in jax.tree.leaves_with_path(saved)}
+    stored = by_path(saved)
     for path, state in jax.tree.leaves_with_path(fresh, is_state):
         if is_state(state):
             params = _upgrade_catch_up(params, state, stored, words(path))
@@ -90,8 +90,7 @@ def _upgrade_catch_up(params: Tree, fresh: Any, stored: Stored, at: tuple[str, .
         return param
 
     params = jax.tree.map_with_path(settled, params)
-    ledgers = jax.tree.leaves_with_path(fresh._replace(inner=None))
-    stored.update({(*at, *words(path)): x for path, x in ledgers})
+    stored.update({at + path: x for path, x in by_path(fresh._replace(inner=None)).items()})
     return params
 
 

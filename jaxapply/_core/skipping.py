@@ -25,7 +25,7 @@ def skipping_none(
     frozen = _frozen(grads, params)
     if not any(frozen):
         return update(grads, state, params)
-    structure: Any = jax.tree.structure(params, _is_none)
+    structure: Any = jax.tree.structure(params, _is_gap)
     sizes = [int(np.size(x)) for x in jax.tree.leaves(params)]
 
     def mirrors(node: Any) -> bool:
@@ -59,7 +59,8 @@ def skipping_none(
 
     seen = where_frozen(params, partial(jax.tree.map, _stand_in), params, *slots)
     zeros = where_frozen(grads, optax.tree.zeros_like, seen)
-    updates, new = update(zeros, jax.tree.map(stand_in, state, is_leaf=mirrors), seen)
+    given = jax.tree.map(stand_in, state, is_leaf=lambda x: _is_ours(x) or mirrors(x))
+    updates, new = update(zeros, given, seen)
     return where_frozen(updates, lambda: None), jax.tree.map(restored, state, new, is_leaf=mirrors)
 
 
@@ -71,8 +72,8 @@ def _frozen(grads: Tree, params: Tree) -> list[bool]:
 
 
 def _stand_in(x: Any, *slots: Any) -> Any:
-    """What a transform sees of a frozen leaf: floats, or nothing if its `init` saw nothing."""
-    if any(slot is None for slot in slots):
+    """What a transform sees of a frozen leaf: floats, or nothing if it has no slot for it."""
+    if any(slot is None for slot in slots) or (slots and all(map(_is_gap, slots))):
         return None
     return x if is_inexact(x) else jnp.zeros(np.shape(x))
 

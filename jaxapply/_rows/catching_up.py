@@ -1,6 +1,5 @@
 """Lets the rows that a step does not use take that step later."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,17 @@ from .._core.transform import Transform, hyper
 from .._core.types import ScalarOrSchedule, Tree
 from .._sparse.ledger import new_book
 from .._sparse.marks import for_update, settled
-from .._sparse.state import Account, CatchUpState, accounts, is_state, states_in, with_books, words
+from .._sparse.state import (
+    Account,
+    CatchUpState,
+    accounts,
+    by_path,
+    ends_with,
+    is_state,
+    states_in,
+    with_books,
+    words,
+)
 from .tables import layouts
 
 _OP = "catch_up"
@@ -121,22 +130,39 @@ def _update(tx: Any, updates: Tree, state: Any, params: Tree = None, **extra_arg
     if params is None:
         wanted = "be passed to `update`, since missed steps change them"
         raise ValueError(checks.must(_OP, "params", wanted, None))
-    moving = {words(path) for path, _ in jax.tree.leaves_with_path(updates)}
-    current, state = _caught_up(_OP, params, state, lambda _, *x: for_update(*x), moving)
-    steps, inner = skipping_none(partial(tx.update, **extra_args), updates, state.inner, current)
+    current, state = _caught_up(_OP, params, state, lambda _, *x: for_update(*x), by_path(updates))
+    update, shown = partial(tx.update, **extra_args), _with_frozen(current, state)
+    steps, inner = skipping_none(update, updates, state.inner, shown)
 
     def with_missed(step: Any, new: Any, old: Any) -> Any:
         if step is None or new is old:
             return step
-        step_, new, old = (jnp.asarray(x, wide(step.dtype)) for x in (step, new, old))
-        return (step_ + (new - old)).astype(step.dtype)
+        own, new, old = (jnp.asarray(x, wide(step.dtype)) for x in (step, new, old))
+        return (own + (new - old)).astype(step.dtype)
 
-    steps = jax.tree.map(with_missed, steps, current, params, is_leaf=lambda x: x is None)
+    steps = jax.tree.map(with_missed, steps, current, params, is_leaf=_is_none)
     return steps, state._replace(inner=inner)
 
 
-def _caught_up(op: str, params: Tree, state: CatchUpState, how: Any, only: Any = None) -> Any:
-    """`(params, state)` after `how(position, layout, arrays, book)` for each table."""
+def _with_frozen(params: Tree, state: CatchUpState) -> Tree:
+    """`apply_gradients` hides frozen parameters, but Optax needs one wherever it has slots."""
+    if not any(map(_is_none, jax.tree.leaves(params, _is_none))):
+        return params
+    slots = sorted(by_path(state.inner).items(), key=lambda x: len(x[0]))
+
+    def stand_in(path: Any, _: Any) -> Any:
+        return next((jnp.zeros_like(x) for own, x in slots if ends_with(own, words(path))), None)
+
+    stand_ins = jax.tree.map_with_path(stand_in, state.stamps, is_leaf=_is_none)
+    return jax.tree.map(lambda x, y: y if x is None else x, params, stand_ins, is_leaf=_is_none)
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
+
+
+def _caught_up(op: str, params: Tree, state: CatchUpState, how: Any, only: Any) -> Any:
+    """`(params, state)` after `how(position, layout, arrays, book)` for `only` these paths."""
     (leaves, structure), (slots, slots_structure) = map(jax.tree.flatten, (params, state.inner))
     books = []
     for account in accounts(op, state):
@@ -153,26 +179,25 @@ def _caught_up(op: str, params: Tree, state: CatchUpState, how: Any, only: Any =
 
 def _position(op: str, params: Tree, account: Account) -> int:
     """Where the table of an account lies among the leaves of `params`."""
-    leaves = {words(path): (i, x) for i, (path, x) in enumerate(jax.tree.leaves_with_path(params))}
-    position, param = leaves.get(words(account.path), (-1, None))
-    if param is None or np.shape(param)[:1] != np.shape(account.book.stamps):
-        found = None if param is None else f"shape {np.shape(param)}"
+    leaves, path = by_path(params), words(account.path)
+    if np.shape(leaves.get(path, 0))[:1] != np.shape(account.book.stamps):
         wanted = "be the whole parameter that `opt_state` was made for"
+        found = f"shape {np.shape(leaves[path])}" if path in leaves else None
         raise ValueError(checks.must(op, "params" + keystr(account.path), wanted, found))
-    return position
+    return [*leaves].index(path)
 
 
-def lagging(op: str, params: Tree, opt_state: Any) -> Iterator[tuple[int, Account, list[Array]]]:
-    """For each table that may be behind, its position in `params`, its account and its slots."""
-    seen = set()
+def lagging(op: str, params: Tree, opt_state: Any) -> dict[int, tuple[Account, list[Array]]]:
+    """The account and the slots of each table that may be behind, by its position in `params`."""
+    tables = {}
     for state in filter(is_state, states_in(op, opt_state)[0]):
         slots = jax.tree.leaves(state.inner)
         for account in accounts(op, state):
-            if (position := _position(op, params, account)) in seen:
+            if (position := _position(op, params, account)) in tables:
                 wanted, found = "have one `catch_up` for each table", keystr(account.path)
                 raise ValueError(checks.must(op, "opt_state", wanted, f"two for `params{found}`"))
-            seen.add(position)
-            yield position, account, [slots[i] for i in account.slots]
+            tables[position] = account, [slots[i] for i in account.slots]
+    return tables
 
 
 def settle(
@@ -198,7 +223,7 @@ def settle(
         [1.  0.5 1. ] [0.5 0.5 0.5]
     """
     check_key("settle", rounding_key)
-    list(lagging("settle", params, opt_state))
+    lagging("settle", params, opt_state)  # Refuses two states for one table.
 
     def how(position: int, layout: Any, arrays: Any, book: Any) -> Any:
         seed = None if rounding_key is None else seed_of(jax.random.fold_in(rounding_key, position))
@@ -207,5 +232,5 @@ def settle(
     nodes, structure = states_in("settle", opt_state)
     for i, state in enumerate(nodes):
         if is_state(state):
-            params, nodes[i] = _caught_up("settle", params, state, how)
+            params, nodes[i] = _caught_up("settle", params, state, how, None)
     return params, jax.tree.unflatten(structure, nodes)

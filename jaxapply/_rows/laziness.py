@@ -12,7 +12,7 @@ from jax.tree_util import keystr
 from .._core import checks
 from .._core.numerics import along_rows
 from .._core.types import Tree
-from .._sparse.state import words
+from .._sparse.state import by_path, words
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -36,7 +36,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     inner = optax.with_extra_args_support(checks.transform("lazy", "tx", tx))
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> Any:
-        grads = {words(path): x for path, x in jax.tree.leaves_with_path(updates) if np.ndim(x)}
+        grads = {path: x for path, x in by_path(updates).items() if np.ndim(x)}
         used = {key: jnp.any(jnp.asarray(x) != 0, range(1, np.ndim(x))) for key, x in grads.items()}
         old = dict(jax.tree.leaves_with_path(state))
         steps, state = inner.update(updates, state, params, **extra_args)

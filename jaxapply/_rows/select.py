@@ -87,7 +87,7 @@ def select_rows(
         raise TypeError(checks.must(_OP, "opt_state", wanted, opt_state))
     if dtype is not None:
         dtype = jax.dtypes.canonicalize_dtype(checks.data_type(_OP, "dtype", dtype))
-    behind = {i: (account, slots) for i, account, slots in lagging(_OP, params, opt_state)}
+    behind = lagging(_OP, params, opt_state)
     with_paths, structure = jax.tree.flatten_with_path(params)
     leaves = [leaf for _, leaf in with_paths]
     features, ids_structure = jax.tree.flatten_with_path(ids, _is_one_feature)

@@ -1,5 +1,6 @@
 """Chooses the parameters to which `catch_up` gives a ledger, and learns its layout."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -26,7 +27,9 @@ def layouts(tx: Any, params: Tree, state: Any) -> dict[int, Layout]:
         for i in heights:
             grads[i] = spread(leaves[i], jnp.zeros(1, jnp.int32), grads[i][:1])
         grads = jax.tree.unflatten(structure, grads)
-        try:
+        with contextlib.suppress(TypeError):
+            return stepped(tx, grads, state, params, None, {})
+        try:  # A plateau schedule needs the loss.
             return stepped(tx, grads, state, params, None, {"value": 0.0})
         except TypeError as error:
             wanted = "need no extra argument but `value` (put such a transform earlier in a chain)"

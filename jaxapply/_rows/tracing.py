@@ -30,13 +30,14 @@ def graph_of(
     """The jaxpr, arguments and graph of a `step` from the `old` parameters and state to the new.
 
     The leaves of `old` are its first arguments, and the result at each position replaces that leaf.
+    Any arrays that the step returns after those two trees become further results.
     """
 
     def flat(*arrays: Array) -> list[Array]:
-        new = step(*with_arrays(old, arrays))
-        if len(results := _arrays(new)) != len(arrays):
+        params, state, *more = step(*with_arrays(old, arrays))
+        if len(results := _arrays((params, state))) != len(arrays):
             wanted = "keep the structure of its state (move an `optax.monitor` into your own step)"
-            found = f"{jax.tree.structure(old[1])} and then {jax.tree.structure(new[1])}"
+            found = f"{jax.tree.structure(old[1])} and then {jax.tree.structure(state)}"
             raise ValueError(checks.must(op, "tx", wanted, found))
         owners = {id(x): i for i, x in enumerate(arrays)}
         for i, x in enumerate(arrays):
@@ -44,7 +45,7 @@ def graph_of(
                 results[i] = results[i].astype(x.dtype)
             if owners.setdefault(id(results[i]), i) != i:  # One value cannot replace two arrays.
                 results[i] = jnp.copy(results[i])
-        return results
+        return results + more
 
     jaxpr, arguments = traced(flat, _arrays(old))
     return jaxpr, arguments, Graph(jaxpr, heights)

@@ -1,5 +1,6 @@
 """A dense step of an optimizer, of which only the selected rows are computed and kept."""
 
+from itertools import product
 from typing import Any
 
 import jax
@@ -17,13 +18,14 @@ from .._sparse.derivative import as_written, with_derivative
 from .._sparse.graph import Graph
 from .._sparse.plan import Plan
 from .._sparse.run import run
-from .._sparse.state import is_state, words
+from .._sparse.state import by_path, ends_with, is_state, words
 from .._step import stepped
 from .catching_up import lagging
 from .select import CaughtUpHeights, Rows, selected_from
 from .tracing import graph_of, refusal, spread, with_arrays
 
 _OP = "update_rows"
+_LOSSES = {"value_fn", "obj_fn", "grad_fn"}
 _SPAN_STEPS = {"MultiStepsState", "ApplyEvery", "SAMState", "AccumulationState"}
 
 
@@ -64,21 +66,22 @@ def update_rows(
     origins = _origins(params, rows, grads)
     check_key(_OP, rounding_key)
     paths, leaves = zip(*jax.tree.leaves_with_path(params), strict=True)
-    _check_one_step(opt_state, {words(paths[i]): len(leaves[i]) for i in origins})
-    behind = {position for position, *_ in lagging(_OP, params, opt_state)}
+    _check_optimizer(opt_state, extra_args, {words(paths[i]): len(leaves[i]) for i in origins})
+    behind = lagging(_OP, params, opt_state).keys()
     if behind & origins.keys() and not isinstance(rows.heights, CaughtUpHeights):
         wanted = "come from `select_rows(params, ids, opt_state)` when `tx` uses `catch_up`"
         raise ValueError(checks.must(_OP, "rows", wanted, "stale rows, selected without the state"))
-    whole = _without_ledger(opt_state)
-    tables = [i for i in origins if words(paths[i]) not in whole]
+    moving = by_path(grads).keys() - _without_ledger(opt_state)
+    tables = [i for i in origins if words(paths[i]) in moving]
 
     def step(params: Tree, opt_state: Any) -> Any:
         full = _full_gradients(grads, params, origins)
         try:
-            return stepped(tx, full, opt_state, params, rounding_key, extra_args)
+            new = stepped(tx, full, opt_state, params, rounding_key, extra_args)
         except (TypeError, ValueError):
             _check_shapes(opt_state, jax.eval_shape(tx.init, params))
             raise
+        return *new, *map(by_path(full).get, (words(paths[i]) for i in tables))
 
     heights = {len(leaves[i]) for i in (*tables, *behind)}
     jaxpr, arguments, graph = graph_of(_OP, step, (params, opt_state), heights)
@@ -92,7 +95,7 @@ def update_rows(
         return run(plan, arguments, zip(sources, selections, strict=True))
 
     def dense(arguments: Any, _: Any, origins: Any) -> list[Array]:
-        new = as_written(graph, jaxpr, *arguments)
+        new = as_written(graph, jaxpr, *arguments)[: len(graph.top.outputs)]
         for table, ids in zip(lazy, origins, strict=True):
             for i, var in enumerate(graph.top.outputs):
                 if plan.head.get(var) is plan.head[inputs[table]]:
@@ -105,9 +108,13 @@ def update_rows(
 
 
 def _planned(graph: Graph, tables: dict[Var, Any]) -> Plan:
-    """The plan that runs these tables on rows, or a refusal that names the path of one."""
+    """The plan that runs these tables on rows, or a refusal that names the path of one.
+
+    Their gradients are the last results of the graph, and are taken out of those here.
+    """
+    ties = [(table, graph.top.outputs.pop()) for table in reversed(tables)]
     pairs = zip(graph.top.outputs, graph.top.inputs, strict=False)
-    plan = Plan(graph, {new: old for new, old in pairs if shape(new) == shape(old)})
+    plan = Plan(graph, {new: old for new, old in pairs if shape(new) == shape(old)}, ties)
     for table, path in tables.items():
         if obstacle := plan.obstacle(plan.head[table]):
             raise refusal(_OP, path, graph, obstacle)
@@ -118,7 +125,7 @@ def _planned(graph: Graph, tables: dict[Var, Any]) -> Plan:
 
 
 def _full_gradients(grads: Tree, params: Tree, origins: dict[int, Array]) -> Tree:
-    places = {words(path): (i, x) for i, (path, x) in enumerate(jax.tree.leaves_with_path(params))}
+    places = {path: (i, x) for i, (path, x) in enumerate(by_path(params).items())}
 
     def full(path: Any, grad: Any) -> Any:
         position, param = places[words(path)]
@@ -132,8 +139,8 @@ def _full_gradients(grads: Tree, params: Tree, origins: dict[int, Array]) -> Tre
 def _without_ledger(opt_state: Any) -> set[tuple[str, ...]]:
     """The paths of the parameters that a `catch_up` covers, but that step densely in it."""
     states = filter(is_state, jax.tree.leaves(opt_state, is_state))
-    stamps = (jax.tree.leaves_with_path(state.stamps, lambda x: x is None) for state in states)
-    return {words(path) for pairs in stamps for path, x in pairs if x is None}
+    stamps = (by_path(state.stamps, lambda x: x is None) for state in states)
+    return {path for own in stamps for path, x in own.items() if x is None}
 
 
 def _origins(params: Tree, rows: Rows, grads: Tree) -> dict[int, Array]:
@@ -155,12 +162,16 @@ def _origins(params: Tree, rows: Rows, grads: Tree) -> dict[int, Array]:
     return origins
 
 
-def _check_one_step(opt_state: Any, heights: dict[tuple[str, ...], int]) -> None:
-    """Refuses to spread a step of these tables over calls, which no single trace would show."""
+def _check_optimizer(opt_state: Any, extra_args: Any, heights: dict[tuple[str, ...], int]) -> None:
+    """Refuses what would be wrong for the tables of these `heights`, though no trace shows it."""
+    for name in extra_args.keys() & _LOSSES if heights else ():
+        wanted = "be left out, since the loss of `rows` does not fit the full tables (use `sparse`)"
+        raise ValueError(checks.must(_OP, name, wanted, "a function"))
     for path, node in jax.tree.leaves_with_path(opt_state, lambda x: _name(x) in _SPAN_STEPS):
-        slots = {(words(x), np.shape(y)[:1]) for x, y in jax.tree.leaves_with_path(node)}
-        endings = {(x[i:], height) for x, height in slots for i in range(len(x) + 1)}
-        if _name(node) in _SPAN_STEPS and any((x, (n,)) in endings for x, n in heights.items()):
+        pairs = product(by_path(node).items() if _name(node) in _SPAN_STEPS else (), heights)
+        if any(
+            ends_with(own, x) and np.shape(slot)[:1] == (heights[x],) for (own, slot), x in pairs
+        ):
             wanted = (
                 "finish each step in one call, since the next batch has other rows (select once "
                 "for all the micro-batches, or accumulate their gradients under `sparse`)"

@@ -100,7 +100,8 @@ class Graph:
         params, inner = equation.params, body(equation)
         touched = [*equation.invars, *equation.outvars]
         if equation.primitive.name == "cond":
-            return _both_ways(equation) if any(map(self.is_tall, equation.outvars)) else None
+            seen = touched if all(map(_is_cheap, nested([equation]))) else equation.outvars
+            return _both_ways(equation) if any(map(self.is_tall, seen)) else None
         if inner is None or params.get("kind", "fuse") != "fuse":
             return None
         if "prevent_cse" in params:
@@ -128,6 +129,11 @@ class Graph:
             return jax.core.eval_jaxpr(*opened(body(equation)), *arguments)
 
         return _traced(recompute, equation.invars)
+
+
+def _is_cheap(equation: Equation) -> bool:
+    """Whether it makes at most one pass over its operands, as the parts of a norm do."""
+    return is_light(equation) or equation.primitive.name in ("cond", "jit", "reduce_sum")
 
 
 def _both_ways(equation: Equation) -> Any:

@@ -62,8 +62,10 @@ class Plan(Talls):
         on_rows: The members of the families that run on rows.
     """
 
-    def __init__(self, graph: Graph, kept: dict[Var, Var] | None = None) -> None:
+    def __init__(self, graph: Graph, kept: dict[Var, Var] | None = None, ties: Any = ()) -> None:
         super().__init__(graph, kept)
+        for pair in ties:  # Values that are one family even if they never meet.
+            self._join(*pair)
         self.families: dict[Var, Family] = {}
         self.head: dict[Var, Var] = {}
         for var in self.table:

@@ -95,3 +95,12 @@ def _outdated(op: str) -> TypeError:
 def words(path: Any) -> tuple[str, ...]:
     """A path in a tree, spelt so that a dict's key can stand for an attribute."""
     return tuple(keystr((key,), simple=True) for key in path)
+
+
+def by_path(tree: Tree, is_leaf: Any = None) -> dict[tuple[str, ...], Any]:
+    return {words(path): x for path, x in jax.tree.leaves_with_path(tree, is_leaf)}
+
+
+def ends_with(path: tuple[str, ...], ending: tuple[str, ...]) -> bool:
+    """As the path of a slot does with that of its parameter."""
+    return path[len(path) - len(ending) :] == ending

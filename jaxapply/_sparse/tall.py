@@ -184,6 +184,9 @@ class Talls:
         if by_rows and (call := self.rounding(result)):
             old = call.invars[0]
             return idle.converted(self.formulas[old], dtype(old), dtype(result))
+        name, alone = equation.primitive.name, len(set(equation.invars)) == 1
+        if self.kept and by_rows and alone and name in ("is_finite", "ne"):
+            return idle.uniform(Coefficient(name == "is_finite"))  # Only what is kept is checked.
         # A tall value's formula says nothing about the whole of it.
         operands = enumerate(equation.invars)
         known = [

@@ -10,7 +10,7 @@ from .._core import checks
 from .._jaxpr import shape
 from .graph import Graph
 from .marks import Mark
-from .state import accounts, is_state, words
+from .state import accounts, ends_with, is_state, words
 
 
 def given_heights(arguments: Any) -> set[int]:
@@ -33,7 +33,7 @@ def mark_given(graph: Graph, arguments: Any) -> None:
             fitting = [
                 x
                 for x, own in arrays.items()
-                if own[len(own) - len(ending) :] == ending
+                if ends_with(own, ending)
                 and shape(x)[:1] == shape(book.stamps)
                 and all(shape(slots[i]) == shape(x) for i in places)
             ]
