@@ -49,38 +49,62 @@ def test_format_of_rowwise_adagrad():
 
 
 def test_format_of_catch_up():
-    """A stamp holds the steps, the log of the weight kept, their errors, tail, epsilon and bend.
+    """Format 3, worked out with a pencil. `test_upgrade.py` opens format 2.
 
-    A clock adds the tail, epsilon and bend from before its first step.
+    Row 0 took the first of two steps. A ledger's key names the features of each array, where 0 is
+    the table and 2 is the second leaf of `inner`. Its vectors give, by stamp, the coefficient of
+    each feature, and then what rounding has dropped from each.
     """
-    tx, params = ja.catch_up(ja.momentum(0.25, 0.5), weight_decay=1.0), {"w": jnp.ones((1, 2))}
-    clocks = jnp.float32([[1, np.log(0.75), 0, 0, 0.5, 0, 0, 0, 0.5, 0, 0, 0]])
+    tx, table = ja.catch_up(ja.momentum(0.25, 0.5), weight_decay=1.0), jnp.ones(3)
+    state = tx.init(table)
+    for row in 0, 1:
+        table, state = row_step(tx, table, state, row)
+    kept, pushed, slot = [0.5625, 0.75], [-0.15625, -0.125], [0.25, 0.5]
+    starts = [(kept, 1), (pushed, 0), (slot, 1), *[([0, 0], 0)] * 3]
     saved = ja.CatchUpState(
-        inner=ja.MomentumState(jnp.int32(1), params),
-        stamps={"w": clocks[:, :8]},
-        clocks=clocks,
-        decays={"pushes": {"accum": jnp.float32(0.5)}, "divides": {}, "fades": {}},
+        inner=ja.MomentumState(jnp.int32(2), jnp.float32([1, 1, 0])),
+        stamps=jnp.int32([1, 2, 0]),
+        ages=(jnp.int32(2),),
+        ledgers=({"0=x_0+x_2,2=x_2": tuple(jnp.float32(x + [y] * 1022) for x, y in starts)},),
     )
-    _, state = tx.update(params, tx.init(params), params)
-    assert saved._fields == ("inner", "stamps", "clocks", "decays")
-    chex.assert_trees_all_equal_shapes_and_dtypes(state, saved)
-    chex.assert_trees_all_close(state, saved, atol=1e-6)
+    assert saved._fields == ("inner", "stamps", "ages", "ledgers")
+    chex.assert_trees_all_equal(state, saved, strict=True)
+    assert ja.settle(jnp.float32([0.5, 0.3125, 1]), saved)[0].tolist() == [0.25, 0.3125, 0.5625]
     assert b"cjaxapply\nCatchUpState\n" in pickle.dumps(saved, 0)
 
 
+@jax.jit(static_argnums=0)
+def row_step(tx, params, state, ids):
+    rows = ja.select_rows(params, ids, state)
+    return ja.update_rows(tx, optax.tree.ones_like(rows.params), state, params, rows)
+
+
 @pytest.mark.parametrize(
-    "tx, roles",
+    "tx, key, vectors",
     [
-        (ja.adam(), {"pushes": ["m"], "divides": ["v"], "fades": []}),
-        (ja.adam(amsgrad=True), {"pushes": ["m"], "divides": ["vhat"], "fades": ["v"]}),
-        (ja.rmsprop(0.1, centered=True), {"pushes": ["mom"], "divides": [], "fades": ["mg", "ms"]}),
-        (ja.add_sign(), {"pushes": [], "divides": [], "fades": ["m"]}),
-        (ja.adagrad(0.1), {"pushes": [], "divides": [], "fades": []}),
+        (optax.adamw(0.1), "0=quotient_2_3+x_0,2=x_2,3=x_3", 21),
+        (optax.amsgrad(0.1), "0=quotient_2_3_4+x_0,2=x_2,3=x_3,4=peak_4_3+x_4", 25),
+        (optax.lion(0.1), "0=sign_2+x_0,2=x_2", 6),
+        (optax.adagrad(0.1), "0=x_0", 2),
     ],
 )
-def test_format_of_decays(tx, roles):
-    decays = ja.catch_up(tx).init(jnp.ones(2)).decays
-    assert {role: sorted(slots) for role, slots in decays.items()} == roles
+def test_format_of_ledgers(tx, key, vectors):
+    (ledger,) = jax.eval_shape(ja.catch_up(tx).init, jnp.ones(2)).ledgers
+    assert ledger == {key: (jax.ShapeDtypeStruct((1024,), jnp.float32),) * vectors}
+
+
+def test_format_of_a_quotient():
+    """Six terms of a polynomial in `2 * z - 1` come first, and the divisor's numbers last."""
+    tx, table = ja.catch_up(optax.adam(0.1)), jnp.ones(1)
+    state = tx.init(
+        table, inner=(optax.ScaleByAdamState(0, 3 * table, 8 * table), optax.EmptyState())
+    )
+    ((key, blank),) = state.ledgers[0].items()
+    entry = [1, 2, 4, 8, 16, 32, 1, 1, 1, *[0] * 9, 1, 1, 1]
+    ledger = tuple(x.at[0].set(value) for x, value in zip(blank, entry, strict=True))
+    state = state._replace(ages=(jnp.int32(1),), ledgers=({key: ledger},))
+    # The divisor is sqrt(8 + 1) + 1, and z is (sqrt(1) + 1) / 4.
+    assert ja.settle(table, state)[0] == 1 + 3 / 4 * (1 + 0.5 * 2)
 
 
 @pytest.mark.parametrize(
@@ -100,13 +124,18 @@ def test_pickled_ref_format():
     assert pickle.dumps(ref, 0).startswith(b"cjaxapply\nRef\n")
 
 
-def test_orbax_restores_a_run_on_rows_into_a_fresh_state(tmp_path):
-    tx, params = optax.chain(ja.adam(), ja.rmsprop(0.1), ja.ftrl(0.1)), {"table": jnp.ones((9, 2))}
-    rows = ja.select_rows(params, {"table": [1, 4]})
-    _, state = ja.update_rows(tx, rows.params, tx.init(params), params, rows)
+def test_a_state_whose_rows_are_behind_survives_orbax_and_pickle(tmp_path):
+    tx = optax.partition({0: ja.catch_up(optax.adamw(0.1)), 1: ja.ftrl(0.1)}, [0, 1])
+    params = [jnp.ones((9, 2))] * 2
+    params, state = row_step(tx, params, tx.init(params), [np.array([1, 4])] * 2)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "run", state)
         checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "run", tx.init(params))
-    assert jax.tree.structure(restored) == jax.tree.structure(state)
-    chex.assert_trees_all_equal(restored, state)
+        typed, untyped = (
+            checkpointer.restore(tmp_path / "run", x) for x in (tx.init(params), None)
+        )
+    for restored in typed, pickle.loads(pickle.dumps(state)), ja.upgrade(tx, params, untyped)[1]:
+        assert jax.tree.structure(restored) == jax.tree.structure(state)
+        chex.assert_trees_all_equal(restored, state, strict=True)
+    same = jax.tree.map(lambda x, y: x is y, ja.upgrade(tx, params, state), (params, state))
+    assert jax.tree.all(same)

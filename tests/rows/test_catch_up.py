@@ -1,4 +1,4 @@
-"""`catch_up` and `settle`, against dense runs."""
+"""`catch_up` and `settle`, under `sparse` and by hand, against dense runs of Optax."""
 
 from functools import partial
 
@@ -8,190 +8,359 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from compiled import HEIGHT, LITTLE, as_for_users, scratch, table
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
-from zipf_runs import (
-    AROUND,
-    COSINE,
+from steps import (
+    BATCHES,
+    HEIGHT,
     IDS,
     PARAMS,
-    STEPPED,
     TABLE,
-    adamw,
-    dense_step,
-    error,
-    row_step,
-    run,
-    with_decay,
+    assert_little_scratch,
+    close,
+    one_by_one,
+    start,
+    stepper,
+    strictly,
 )
 
 import jaxapply as ja
 
-each = pytest.mark.parametrize
+each, slow = pytest.mark.parametrize, pytest.mark.slow
+ADAMW = optax.adamw(0.1, weight_decay=0.1)
+TX = ja.catch_up(ADAMW)
 
 
-CASES = {
-    "adam": (ja.adam, 1e-3, 0.0),
-    "adamw, cosine": (ja.adam, COSINE, 0.1),
-    "nesterov adam, stepped": (partial(ja.adam, nesterov=True), STEPPED, 0.01),
-    "amsgrad": (partial(ja.adam, amsgrad=True), COSINE, 0.1),
-    "b1=0.99": (partial(ja.adam, b1=0.99), COSINE, 0.1),
-    "b1=0": (partial(ja.adam, b1=0), COSINE, 0.1),
-    "b2=0.95": (partial(ja.adam, b2=0.95), COSINE, 0.1),
-    "eps near the root": (partial(ja.adam, eps=3e-3), STEPPED, 0.0),
-    "eps near the root, b2=0.95": (partial(ja.adam, b2=0.95, eps=3e-3), STEPPED, 0.0),
-    "momentum": (ja.momentum, STEPPED, 0.1),
-    "nesterov": (partial(ja.momentum, nesterov=True), 0.02, 0.1),
-    "keras_momentum": (partial(ja.keras_momentum, nesterov=True), STEPPED, 0.1),
-    "rmsprop": (partial(ja.rmsprop, eps=1e-4), COSINE, 0.0),
-    "centered": (partial(ja.rmsprop, momentum=0.5, eps=1e-4, centered=True), COSINE, 0.1),
-    "add_sign": (partial(ja.add_sign, sign_decay=ja.linear_sign_decay(1500)), 0.01, 0.1),
-    "power_sign": (ja.power_sign, STEPPED, 0.1),
-    "adagrad": (ja.adagrad, 0.05, 0.01),
-    "rowwise_adagrad": (ja.rowwise_adagrad, STEPPED, 0.1),
-    "gradient_descent": (ja.gradient_descent, COSINE, 0.1),
+def loss(params, ids, labels=None):
+    labels = ids % 3 if labels is None else labels
+    return jnp.square(params["table"][ids] @ params["head"] - labels).mean()
+
+
+def by_hand(tx):
+    def step(state, ids):
+        rows = ja.select_rows(state[0], {"table": ids}, state[1])
+        grads = jax.grad(loss)(rows.params, rows.ids["table"], ids % 3)
+        return ja.update_rows(tx, grads, state[1], state[0], rows), None
+
+    return step
+
+
+def decorated(tx):
+    return strictly(stepper(tx, loss))
+
+
+both_ways = each("way", [decorated, pytest.param(by_hand, marks=slow)])
+
+
+def settled(state):
+    return jax.jit(ja.settle)(*state)[0]
+
+
+def densely(tx, state=None, batches=BATCHES):
+    return one_by_one(stepper(tx, loss), state or start(tx), batches)
+
+
+@pytest.fixture(scope="module")
+def behind():
+    """A run of `TX` in which most rows still owe steps, and the dense run."""
+    state, dense = one_by_one(by_hand(TX), start(TX), BATCHES), densely(ADAMW)
+    assert np.abs(state[0]["table"] - dense[0]["table"]).max() > 0.1
+    return state, dense
+
+
+def test_settling_gives_the_dense_weights_and_slots_once(behind):
+    params, state = both = jax.jit(ja.settle)(*behind[0])
+    close((params, state.inner), behind[1], 1e-4)
+    chex.assert_trees_all_equal(jax.jit(ja.settle)(*both), both)
+
+
+@both_ways
+def test_the_rate_and_the_decay_may_change_without_settling(behind, way):
+    later = optax.adamw(0.001, weight_decay=1.0)
+    state = one_by_one(way(ja.catch_up(later)), behind[0], BATCHES[:9])
+    close(settled(state), densely(later, behind[1], BATCHES[:9])[0], 1e-4)
+
+
+@slow
+def test_the_start_of_a_steep_range_test():
+    tx = optax.adam(optax.exponential_decay(1e-7, 100, 1e8))
+    params = PARAMS | {"table": 0 * TABLE}  # So that rounding does not swallow the steps.
+    state = one_by_one(decorated(ja.catch_up(tx)), start(ja.catch_up(tx), params), BATCHES[:20])
+    actual, expected = settled(state), densely(tx, start(tx, params), BATCHES[:20])[0]
+    assert np.linalg.norm(actual["table"] - expected["table"]) < 1e-5 * optax.tree.norm(
+        expected["table"]
+    )
+
+
+def test_an_undecorated_step_first_takes_the_missed_ones(behind):
+    def step(tx, state):
+        return jax.jit(partial(ja.apply_gradients, tx))(PARAMS, state[1], state[0])[0]
+
+    close(step(TX, behind[0]), step(ADAMW, behind[1]), 1e-4)
+
+
+READS = {
+    "some rows": lambda params: params["table"][BATCHES[3]],
+    "the whole table": lambda params: params["table"] @ params["head"],
 }
 
 
-@pytest.mark.slow
-@each("name", CASES)
-def test_follows_the_dense_run(name):
-    make, rate, weight_decay = CASES[name]
-    start = {"table": TABLE}
-    expected, (slots, _) = run(dense_step, with_decay(make, rate, weight_decay), start)
-    actual, state = ja.settle(*run(row_step, ja.catch_up(make(rate), weight_decay), start))
-    assert error(actual, expected) < 1e-3
-    for ours, dense in zip(*map(jax.tree.leaves, (state.inner, slots)), strict=True):
-        assert np.linalg.norm(ours - dense) <= 1e-3 * np.linalg.norm(dense)
+@each("name", READS)
+def test_a_decorated_function_that_only_reads_sees_rows_up_to_date(behind, name):
+    value, same = jax.jit(strictly(lambda state: (READS[name](state[0]), state)))(behind[0])
+    close(value, READS[name](behind[1][0]), 1e-4)
+    chex.assert_trees_all_equal(same, behind[0])
 
 
-@each("dtype, tolerance", [("float32", 1e-4), ("float64", 1e-8)])
-def test_follows_optax_adamw_with_dense_leaves(dtype, tolerance):
-    """The two put `eps` in different places, so it is too small to matter here."""
-    with jax.enable_x64(dtype == "float64"):
-        params = optax.tree.cast(jax.tree.map(jnp.asarray, PARAMS), dtype)
-        expected, _ = run(dense_step, optax.adamw(COSINE, eps=1e-20, weight_decay=0.1), params)
-        tx = ja.catch_up(ja.adam(COSINE, eps=1e-20), 0.1)
-        actual, _ = ja.settle(*run(row_step, tx, params))
-        assert error(actual, expected) < tolerance
-        chex.assert_trees_all_close(actual, expected, atol=10 * tolerance, rtol=0)
-        chex.assert_trees_all_equal_dtypes(actual, params)
+def test_reading_some_rows_makes_no_pass_over_the_table():
+    assert_little_scratch(lambda state: (state, READS["some rows"](state[0])), start(TX))
 
 
-def test_follows_optax_adamw_with_schedules_for_weight_decay_and_optaxs_eps():
-    start, decay = {"table": TABLE}, optax.linear_schedule(0.5, 0, 2000)
-    expected, _ = run(dense_step, optax.adamw(COSINE, eps=3e-3, weight_decay=decay), start)
-    inner = ja.adam(COSINE, eps=lambda count: 3e-3 * jnp.sqrt(1 - 0.999 ** (count + 1)))
-    actual, _ = ja.settle(*run(row_step, ja.catch_up(inner, decay), start))
-    assert error(actual, expected) < 1e-4
+def test_select_rows_reads_up_to_date(behind):
+    rows = ja.select_rows(behind[0][0], {"table": BATCHES[3]}, behind[0][1])
+    close(rows.params["table"][rows.ids["table"]], READS["some rows"](behind[1][0]), 1e-4)
 
 
-@each("b2", [0.999, 0.95])
-def test_the_first_steps_follow_optaxs_eps_too(b2):
-    """There the schedule changes fastest, and no warm-up hides it."""
-    start, ids = {"table": TABLE}, IDS[:30]
-    expected, _ = run(dense_step, optax.adam(0.01, b2=b2, eps=0.03), start, ids)
-    inner = ja.adam(0.01, b2=b2, eps=lambda count: 0.03 * jnp.sqrt(1 - b2 ** (count + 1)))
-    actual, _ = ja.settle(*run(row_step, ja.catch_up(inner), start, ids))
-    assert error(actual, expected) < 2e-3
+def test_a_reader_must_say_which_of_two_tables_the_state_is_for(behind):
+    read = ja.sparse(lambda a, b, state: a["table"][IDS] + b["table"][IDS])
+    with pytest.raises(ValueError, match=r"sparse: `step` must call `ja.settle.*2 arguments"):
+        read(PARAMS, *behind[0])
 
 
-@each("rate, eps, bound", [(1e-3, 3e-3, 0.018), (0.1, 10, 1e-3)], ids=["eps near", "eps far above"])
-def test_a_warning_bounds_the_error_when_the_root_decays_fast(rate, eps, bound):
-    inner, start = ja.adam(rate, b2=0.9, eps=eps), {"table": TABLE}
-    with pytest.warns(UserWarning, match=r"catch_up: .*up to 1\.\d%.*Raise `b2`") as warned:
-        tx = ja.catch_up(inner)
-    assert warned[0].filename == __file__
-    actual, _ = ja.settle(*run(row_step, tx, start))
-    assert error(actual, run(dense_step, inner, start)[0]) < bound
-    ja.catch_up(ja.adam(b2=0.9, eps=1e-16))  # This `eps` is too small to matter, so it is quiet.
+@slow
+def test_an_average_of_the_weights_beside_it_is_right_and_dense():
+    def averaging(tx):
+        def step(state, ids):
+            new, _ = stepper(tx, loss)(state[0], ids)
+            return (new, optax.incremental_update(new[0], state[1], 0.1)), None
+
+        return step
+
+    with pytest.warns(UserWarning, match="sparse: .*steps densely"):
+        _, actual = one_by_one(ja.sparse(averaging(TX)), (start(TX), PARAMS), BATCHES)
+    close(actual, one_by_one(averaging(ADAMW), (start(ADAMW), PARAMS), BATCHES)[1], 1e-4)
 
 
+@slow
+def test_two_states_of_one_table():
+    """Dense steps of (state, row) = (0, 0), (0, 1), (1, 0) leave 1.512 in row 0."""
+    tx, table = ja.catch_up(ja.momentum(0.1)), jnp.zeros(2**15)
+
+    @partial(jax.jit, static_argnums=(2, 3))
+    @ja.sparse
+    def step(table, states, which, row):
+        grads = jax.grad(lambda x: (x[jnp.array([row])] - 3) @ (x[jnp.array([row])] - 3))(table)
+        table, new = ja.apply_gradients(tx, grads, states[which], table)
+        return table, [new if i == which else x for i, x in enumerate(states)]
+
+    both = table, [tx.init(table), tx.init(table)]
+    with pytest.raises(ValueError, match=r"settle: `opt_state` must have one `catch_up` for each"):
+        ja.settle(*both)
+    with pytest.warns(UserWarning, match="sparse: .*Give each table one state"):
+        for which, row in (0, 0), (0, 1), (1, 0):
+            both = step(*both, which, row)
+    np.testing.assert_allclose(both[0][0], 1.512, 1e-6)
+
+
+LABELS = {"table": "rows", "head": "dense"}
+AROUND = {
+    "clip": lambda tx: optax.chain(optax.clip_by_global_norm(0.1), tx),
+    "partition": lambda tx: optax.partition({"rows": tx, "dense": optax.lamb(0.01)}, LABELS),
+    "masked": lambda tx: optax.chain(optax.scale(0.1), optax.masked(tx, lambda _: True)),
+    "finite": lambda tx: optax.apply_if_finite(optax.named_chain(("z", tx)), 1),
+}
+
+
+@slow
+@both_ways
+@each("name", AROUND)
+def test_inside_other_transforms(name, way):
+    tx = AROUND[name](TX)
+    close(settled(one_by_one(way(tx), start(tx), BATCHES)), densely(AROUND[name](ADAMW))[0], 1e-4)
+
+
+@slow
+@both_ways
+def test_weight_decay_of_our_own_optimizers_is_adamws(way):
+    rate, decay = optax.cosine_decay_schedule(0.1, 40), optax.linear_schedule(0.5, 0, 40)
+    adam = ja.adam(rate, eps=lambda count: 1e-8 * jnp.sqrt(1 - 0.999 ** (count + 1.0)))
+    tx = ja.catch_up(adam, weight_decay=decay)
+    actual = settled(one_by_one(way(tx), start(tx), BATCHES))
+    close(actual, densely(optax.adamw(rate, weight_decay=decay))[0], 5e-4)
+
+
+def test_goes_on_from_the_state_of_a_dense_run(behind):
+    params, inner = behind[1]
+    state = one_by_one(by_hand(TX), (params, TX.init(params, inner=inner)), BATCHES[:9])
+    close(settled(state), densely(ADAMW, behind[1], BATCHES[:9])[0], 1e-4)
+
+
+def test_goes_on_from_an_nnx_optimizer():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model, tx = nnx.Embed(6, 2, rngs=nnx.Rngs(0)), ja.catch_up(ja.momentum(1.0, 0.5))
+    first, grads = model.embedding[...], nnx.grad(lambda x: x.embedding[...].sum())(model)
+    dense = nnx.Optimizer(model, ja.momentum(1.0, 0.5), wrt=nnx.Param)
+    dense.update(model, grads)
+    optimizer, params = nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.as_pure(nnx.state(model))
+    state = tx.init(params, inner=nnx.as_pure(dense.opt_state))
+    nnx.update(optimizer.opt_state, nnx.state(state))
+
+    @jax.jit
+    def step(params, state):
+        rows = ja.select_rows(params, {"embedding": [0]}, state)
+        return ja.settle(
+            *ja.update_rows(tx, optax.tree.ones_like(rows.params), state, params, rows)
+        )
+
+    end, _ = step(params, nnx.as_pure(optimizer.opt_state))
+    np.testing.assert_allclose((first - end["embedding"])[:2, 0], [1 + 1.5, 1 + 0.5], rtol=1e-6)
+
+
+@slow
+@each(
+    "frozen, hand, around",
+    [
+        ("table", False, None),
+        ("table", True, "partition"),
+        ("head", False, "partition"),
+        ("head", True, None),
+    ],
+)
+def test_a_leaf_without_a_gradient_neither_moves_nor_loses_what_it_owes(frozen, hand, around):
+    def dense_step(tx, state, ids):
+        grads = jax.grad(loss)(state[0], ids) | {frozen: None}
+        return ja.apply_gradients(tx, grads, state[1], state[0]), None
+
+    def row_step(tx, state, ids):
+        rows = ja.select_rows(state[0], {"table": ids}, state[1])
+        grads = jax.grad(loss)(rows.params, rows.ids["table"], ids % 3) | {frozen: None}
+        return ja.update_rows(tx, grads, state[1], state[0], rows), None
+
+    tx, peer = (AROUND[around](x) if around else x for x in (TX, ADAMW))
+    state, dense = one_by_one(by_hand(tx), start(tx), BATCHES), densely(peer)
+    step = partial(row_step, tx) if hand else strictly(partial(dense_step, tx))
+    actual = settled(one_by_one(step, state, BATCHES[:5]))
+    close(actual, one_by_one(partial(dense_step, peer), dense, BATCHES[:5])[0], 1e-4)
+    close(actual[frozen], dense[0][frozen], 1e-4)
+
+
+@slow
+def test_a_small_table_and_one_that_is_not_selected_take_dense_steps():
+    tx = ja.catch_up(ja.gradient_descent(0.5), weight_decay=1.0)
+    params = {"large": jnp.ones(2**15), "small": jnp.ones(9)}
+    rows = ja.select_rows(params, {"small": [1]}, state := tx.init(params))
+    grads = optax.tree.ones_like(rows.params)
+    new = settled(jax.jit(partial(ja.update_rows, tx))(grads, state, params, rows))
+    assert new["small"][:3].tolist() == [0.5, 0, 0.5] and not new["large"].any()
+
+
+def extend(old, fresh):
+    return old if old.shape == fresh.shape else fresh.at[: len(old)].set(old)
+
+
+def by_structure(old, fresh):
+    return jax.tree.map(extend, old, fresh)
+
+
+def by_path(old, fresh):
+    """Also works if the table has become large enough to get a ledger beside a taller one."""
+    old = dict(jax.tree.leaves_with_path(old))
+    return jax.tree.map_with_path(lambda path, x: extend(old.get(path, x), x), fresh)
+
+
+@slow
+@each("merge, others", [(by_structure, {}), (by_path, {"taller": np.ones((HEIGHT + 1, 4), "f4")})])
+def test_a_small_table_grows_large(merge, others):
+    def train(tx, way):
+        state = start(tx, PARAMS | others | {"table": TABLE[:50]})
+        params, state = ja.settle(
+            *one_by_one(by_hand(tx) if way else stepper(tx, loss), state, first)
+        )
+        params = params | {"table": jnp.concatenate([params["table"], TABLE[50:]])}
+        state = params, merge(state, tx.init(params))
+        return settled(one_by_one(way(tx) if way else stepper(tx, loss), state, BATCHES[:9]))
+
+    first = BATCHES[:9] % 50
+    close(train(TX, by_hand), train(ADAMW, None), 1e-4)
+
+
+def test_dense_leaves_add_no_more_to_the_program_than_without_catch_up():
+    def size(step, tx, leaves):
+        params = PARAMS | {"layers": [np.ones((16, 8), np.float32)] * leaves}
+        return jax.jit(step).lower(start(tx, params), IDS).as_text().count("\n")
+
+    def growth(step, tx):
+        return size(step, tx, 11) - size(step, tx, 1)
+
+    dense = growth(stepper(ADAMW, loss), ADAMW)
+    assert max(growth(way(TX), TX) for way in (decorated, by_hand)) < 1.5 * dense
+
+
+@slow
 @each("dtype", ["float32", "bfloat16"])
-@each("make", [ja.adam, ja.rowwise_adagrad, ja.momentum])
-def test_row_steps_under_strict_promotion(make, dtype):
-    tx, params = ja.catch_up(make(0.01), 0.1), jnp.asarray(TABLE, dtype)
+def test_under_strict_promotion(dtype):
+    tx, params = ja.catch_up(ja.adam(0.01), 0.1), jnp.asarray(TABLE, dtype)
 
     def step(params, state):
-        rows = ja.select_rows(params, IDS[0], state, dtype=jnp.float32)
-        key = jax.random.key(0)
-        return ja.settle(*ja.update_rows(tx, rows.params, state, params, rows, rounding_key=key))
+        rows, key = ja.select_rows(params, IDS, state, dtype=jnp.float32), jax.random.key(0)
+        new = ja.update_rows(tx, rows.params, state, params, rows, rounding_key=key)
+        return ja.settle(*new, rounding_key=key)
 
     with jax.numpy_dtype_promotion("strict"):
-        result = jax.jit(step)(params, state := tx.init(params))
+        result = jax.eval_shape(step, params, state := tx.init(params))
     chex.assert_trees_all_equal_shapes_and_dtypes(result, (params, state))
 
 
-@pytest.mark.slow
-def test_rows_idle_for_a_million_steps_or_never_seen():
-    """Row 0 is used in the first step alone. Dense float32 would itself drift by rounding."""
-    rate, weight_decay, steps = 1e-3, 1e-3, 1_000_000
-    tx = ja.catch_up(ja.adam(rate, b1=0.5), weight_decay)
-
-    def step(_, state):
-        params, opt_state = state
-        rows = ja.select_rows(params, jnp.where(opt_state.inner.count == 0, 0, -1), opt_state)
-        return ja.update_rows(tx, jnp.ones_like(rows.params), opt_state, params, rows)
-
-    settled, _ = ja.settle(*jax.lax.fori_loop(0, steps, step, (jnp.ones(3), tx.init(jnp.ones(3)))))
-    t, kept = np.arange(1, 200), 1 - rate * weight_decay
-    m, v = 0.5**t, 0.001 * 0.999 ** (t - 1)
-    moves = rate * m / (1 - 0.5**t) / np.sqrt(v / (1 - 0.999**t))
-    expected = kept**steps - np.array([(moves * kept ** (steps - t)).sum(), 0, 0])
-    np.testing.assert_allclose(settled, expected, rtol=1e-6)
+def step_of(tx):
+    return lambda: jax.eval_shape(by_hand(tx), start(tx), IDS)
 
 
-@each("name", AROUND)
-def test_inside_other_transforms(name):
-    dense = AROUND[name](optax.adamw(0.01, eps=1e-20, weight_decay=0.1))
-    expected, _ = run(dense_step, dense, ids=IDS[:100])
-    actual, _ = ja.settle(*run(row_step, AROUND[name](adamw()), ids=IDS[:100]))
-    chex.assert_trees_all_close(actual, expected, atol=1e-4)
+CANNOT = r"`tx` cannot run on the rows of `params\['table'\]`, because "
+REFUSALS = {
+    "catch_up: " + CANNOT + ".*needs all of its rows.*`optax.partition`": lambda: start(
+        ja.catch_up(optax.lamb(0.1))
+    ),
+    "catch_up: " + CANNOT + ".*cannot catch up on.*`ja.lazy`": lambda: start(
+        ja.catch_up(ja.ftrl(0.1))
+    ),
+    "`tx` must need no extra argument": lambda: start(ja.catch_up(optax.lbfgs())),
+    "`tx` must be wrapped only once": lambda: start(ja.catch_up(TX)),
+    "`weight_decay` must be 0 unless.*`optax.adamw`": lambda: ja.catch_up(ADAMW, 0.1),
+    "`weight_decay` must be non-negative": lambda: ja.catch_up(ja.adam(), -1),
+    "`inner` must be the wrapped": lambda: TX.init(PARAMS, inner=ADAMW.init(TABLE)),
+    "`params` must be passed": lambda: TX.update(PARAMS, TX.init(PARAMS)),
+    "`state` must be the CatchUpState": lambda: TX.update(PARAMS, ADAMW.init(PARAMS), PARAMS),
+    r"settle: `params\['table'\]` must be the whole": lambda: ja.settle(
+        PARAMS | {"table": TABLE[:5]}, TX.init(PARAMS)
+    ),
+    "settle: `opt_state` must keep its types": lambda: ja.settle(PARAMS, TX.init(PARAMS)._asdict()),
+    r"`rows` must come from `select_rows\(params, ids, opt_state\)`": lambda: ja.update_rows(
+        TX, (x := ja.select_rows(PARAMS, {"table": IDS})).params, TX.init(PARAMS), PARAMS, x
+    ),
+    "update_rows: " + CANNOT + ".*inside `catch_up`": step_of(optax.chain(TX, optax.clip(0.01))),
+}
 
 
-def test_the_warning_counts_weight_decay():
-    ja.catch_up(ja.adam(0.01, b1=0.99), 0.1)
-    with pytest.warns(UserWarning, match="lower .*`weight_decay`"):
-        ja.catch_up(ja.adam(0.01, b1=0.99), 0.9)
+@each("message", REFUSALS, ids=range(len(REFUSALS)))
+def test_refusals(message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        REFUSALS[message]()
 
 
-def test_a_leaf_without_a_gradient_stays_frozen():
-    tx, params = adamw(), {"frozen": jnp.ones(4), "table": jnp.ones(4)}
-    rows = ja.select_rows(params, {"frozen": [1], "table": [1]}, state := tx.init(params))
-    step = jax.jit(partial(ja.update_rows, tx))
-    settled, _ = ja.settle(*step(rows.params | {"frozen": None}, state, params, rows))
-    np.testing.assert_array_equal(settled["frozen"], 1)
-    np.testing.assert_allclose(settled["table"], [0.999, 0.989, 0.999, 0.999], 1e-6)
-
-
-@pytest.mark.slow
-@each("kind", ["Auto", "Explicit"])
-@each("make", [ja.adam, ja.rowwise_adagrad])
-def test_split_by_rows(kind, make):
-    mesh = jax.make_mesh((4,), ("rows",), axis_types=(AxisType[kind],))
-    tx, start = ja.catch_up(make(0.01), 0.1), {"table": TABLE}
-    step = partial(row_step, loss=lambda small, where, _: jnp.cos(small["table"][where]).sum())
-    train = jax.jit(lambda *x: ja.settle(*run(step, tx, x[0], IDS[:20], x[1])))
-    params = jax.device_put(start, NamedSharding(mesh, P("rows")))
-    with jax.set_mesh(mesh):
-        state = tx.init(params)
-        compiled = as_for_users(train, params, state)
-        actual = compiled(params, state)
-    assert "[600" not in compiled.as_text().partition("\n")[2]
-    for x in jax.tree.leaves((state, actual)):
-        assert x.shape[:1] != (600,) or x.addressable_shards[0].data.shape[0] == 150
-    chex.assert_trees_all_close(jax.device_get(actual), train(start, tx.init(start)), atol=1e-6)
-
-
-def test_no_scratch_grows_with_the_table():
-    tx, params = adamw(), {"table": table()}
-    state = params, jax.eval_shape(tx.init, params)
-    step = partial(row_step, tx, loss=lambda small, where, _: (small["table"][where] ** 2).sum())
-    assert scratch(step, state, np.arange(0, HEIGHT, HEIGHT // 64)) < LITTLE
-
-
-def test_settling_copies_no_table():
-    params = jax.ShapeDtypeStruct((HEIGHT, 64), jnp.float32)
-    state = params, jax.eval_shape(adamw().init, params)
-    assert scratch(lambda both: ja.settle(*both), state) < 64 * HEIGHT  # A quarter of the table.
+@slow
+@each(
+    "around",
+    [
+        lambda tx: optax.chain(tx, optax.scale(0.5)),
+        lambda tx: optax.chain(optax.add_decayed_weights(0.1), tx),
+        lambda tx: optax.chain(optax.trace(0.9), tx),
+    ],
+    ids=["scaled after", "decay before", "slots before"],
+)
+def test_neighbours_that_move_unused_rows_are_followed_or_refused(around):
+    momentum = optax.sgd(0.01, 0.9)
+    tx = around(ja.catch_up(momentum))
+    try:
+        actual = settled(one_by_one(by_hand(tx), start(tx), BATCHES))
+    except ValueError as error:
+        assert "Put all that changes the table inside `catch_up`" in str(error)
+    else:
+        close(actual, densely(around(momentum))[0], 1e-4)

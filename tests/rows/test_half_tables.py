@@ -1,10 +1,13 @@
-"""Row steps on half-precision tables."""
+"""Half-precision tables, under `sparse` and by hand."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from compiled import table
+from steps import HEIGHT, TABLE, assert_little_scratch, scanned, start, strictly
 
 import jaxapply as ja
 
@@ -19,20 +22,16 @@ def train(step, tx, params, steps):
     return jax.lax.fori_loop(0, steps, body, (params, tx.init(params)))[0]
 
 
-@each("on_rows", [True, False])
-def test_small_adam_steps_move_a_bfloat16_weight(on_rows):
-    tx = ja.adam(1e-3, state_dtype=jnp.float32)
+def test_small_adam_steps_move_a_bfloat16_row():
+    tx = ja.adam(1e-3)
 
     def step(params, state, key):
-        if not on_rows:
-            return ja.apply_gradients(tx, jnp.ones_like(params), state, params, rounding_key=key)
         rows = ja.select_rows(params, [1], dtype=jnp.float32)
         return ja.update_rows(tx, jnp.ones_like(rows.params), state, params, rows, rounding_key=key)
 
     params = train(step, tx, jnp.ones((3, 1000), jnp.bfloat16), 500)
-    assert params.dtype == jnp.bfloat16
+    assert params.dtype == jnp.bfloat16 and (params[::2] == 1).all()
     assert abs(np.float32(params[1]).mean() - 0.5) < 0.005  # Four standard errors.
-    assert (params[::2] == 1).all() == on_rows
 
 
 def test_wide_rows_sum_repeats_exactly():
@@ -43,9 +42,10 @@ def test_wide_rows_sum_repeats_exactly():
     assert ja.update_rows(tx, grads, tx.init(params), params, rows)[0][4] == 1000
 
 
-@each("tx", [optax.sgd(1e-3), ja.gradient_descent(1e-3)])
 @each("cast_first", [True, False])
-def test_narrow_rows_update_a_float32_table(tx, cast_first):
+def test_narrow_rows_update_a_float32_table(cast_first):
+    tx = optax.sgd(1e-3)
+
     def step(params, state, _):
         if cast_first:
             rows = ja.select_rows(params.astype(jnp.bfloat16), [1])
@@ -56,15 +56,79 @@ def test_narrow_rows_update_a_float32_table(tx, cast_first):
     np.testing.assert_allclose(train(step, tx, jnp.ones(3), 200), [1, 0.8, 1], 1e-5)
 
 
-def test_catch_up_decays_a_bfloat16_table():
-    tx = ja.catch_up(ja.adam(1e-3, state_dtype=jnp.float32), weight_decay=1.0)
+def keyed(tx, loss, rounds=True):
+    """A dense step whose batch is ids and a number, from which it takes its key."""
 
-    def step(params, state, key):
-        rows = ja.select_rows(params, [1], state, dtype=jnp.float32)
-        return ja.update_rows(tx, 0 * rows.params, state, params, rows, rounding_key=key)
+    def step(both, batch):
+        key = jax.random.fold_in(KEY, batch[1]) if rounds else None
+        grads = jax.grad(loss)(both[0], batch[0])
+        return ja.apply_gradients(tx, grads, both[1], both[0], rounding_key=key), None
 
-    params = train(step, tx, jnp.ones((3, 1000), jnp.bfloat16), 500)
-    assert abs(np.float32(params[1]).mean() - 0.999**500) < 0.005
+    return step
+
+
+def squares(table, ids):
+    return jnp.square(table[ids].astype(jnp.float32)).sum()
+
+
+@each("rounds", [False, True], ids=["nearest", "at random"])
+@each("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
+def test_sparse_gives_the_bits_of_the_dense_step_on_rows(dtype, rounds):
+    tx = ja.adagrad(0.01, state_dtype=dtype if rounds else None)
+    step, both = keyed(tx, squares, rounds), start(tx, jnp.asarray(TABLE, dtype))
+    batch = np.arange(0, HEIGHT, 200), 0
+    actual, expected = (jax.jit(x)(both, batch)[0] for x in (strictly(step), step))
+    chex.assert_trees_all_equal(actual, expected, strict=True)
+    assert (actual[0] != both[0]).sum() > 50
+    table(dtype)  # Skips the rest where JAX itself copies such a table.
+    assert_little_scratch(step, both, batch)
+
+
+@each("rounds", [False, True], ids=["nearest", "at random"])
+def test_sparse_sums_repeats_in_float32(rounds):
+    """In bfloat16, a sum of ones would stop at 256."""
+    tx, params = optax.sgd(-1.0), jnp.zeros(2**16, jnp.bfloat16)
+    step = keyed(tx, lambda table, ids: table[ids].sum(), rounds)
+    assert jax.jit(strictly(step))(start(tx, params), (np.full(1000, 4), 0))[0][0][4] == 1000
+
+
+ADAMW = optax.adamw(1e-3, weight_decay=1.0)
+ONES = np.ones((HEIGHT, 16), jnp.bfloat16)
+STEPS = np.tile(np.arange(64), (500, 1)), np.arange(500)  # The first 64 rows are in every batch.
+
+
+def no_loss(table, ids):
+    return 0 * squares(table, ids)
+
+
+def assert_decayed(table):
+    """Each step takes less from a weight than rounding to the nearest would give back."""
+    assert table.dtype == jnp.bfloat16
+    for rows in table[:64], table[64:]:
+        assert abs(np.float32(rows).mean() - 0.999**500) < 0.004  # Four standard errors or more.
+
+
+def test_a_scan_decays_a_bfloat16_table():
+    train = jax.jit(strictly(scanned(keyed(ADAMW, no_loss))))
+    assert_decayed(train(start(ADAMW, ONES), STEPS)[0][0])
+
+
+@pytest.mark.slow
+@each("way", ["sparse", "by hand"])
+def test_catch_up_decays_a_bfloat16_table_that_is_often_settled(way):
+    tx = ja.catch_up(ADAMW)
+
+    def by_hand(both, batch):
+        rows, key = ja.select_rows(both[0], batch[0], both[1], dtype="f4"), jax.random.key(batch[1])
+        return ja.update_rows(tx, 0 * rows.params, both[1], both[0], rows, rounding_key=key), None
+
+    def twice(both, batches):
+        step = strictly(keyed(tx, no_loss)) if way == "sparse" else by_hand
+        both, _ = jax.lax.scan(step, both, batches)
+        return ja.settle(*both, rounding_key=jax.random.key(1000 + batches[1][0])), None
+
+    pairs = [x.reshape(250, 2, *x.shape[1:]) for x in STEPS]
+    assert_decayed(jax.lax.scan(twice, start(tx, jnp.asarray(ONES)), pairs)[0][0])
 
 
 def test_integer_rows_are_refused():
@@ -77,6 +141,7 @@ def test_a_dtype_in_the_place_of_the_state_is_refused():
         ja.select_rows(jnp.ones(3, jnp.bfloat16), [0], jnp.float32)
 
 
+@pytest.mark.slow
 def test_catching_up_never_rounds_a_slot_of_squares_to_zero():
     tx = ja.catch_up(ja.rmsprop(1e-3, initial_scale=1e-6, state_dtype=jnp.float16))
     table = jnp.ones(2, jnp.float16)

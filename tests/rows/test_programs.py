@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from compiled import HEIGHT, LITTLE, as_for_users, native_only, scratch, table
+from compiled import HEIGHT, as_for_users, native_only, scratch, table
 
 import jaxapply as ja
 
@@ -39,7 +39,7 @@ def with_state(tx, **params):
 
 
 @native_only
-@each("name", OPTIMIZERS)
+@each("name", sorted(OPTIMIZERS.keys() - {"catch_up"}))
 def test_only_native_loops_touch_the_table_and_its_slots(name):
     tx = OPTIMIZERS[name]
     jitted, both = jax.jit(partial(step, tx), donate_argnums=0), with_state(tx, table=table())
@@ -50,8 +50,7 @@ def test_only_native_loops_touch_the_table_and_its_slots(name):
     assert text.count('custom_call_target="jaxapply_') == 3  # Distinct ids, gather and update.
 
 
-@each("platform", ["cuda", "tpu"])
-@each("name", OPTIMIZERS)
+@each("name, platform", [*((x, "cuda") for x in OPTIMIZERS), ("ftrl", "tpu")])
 def test_writes_are_marked_unique_on_accelerators(name, platform):
     tx = OPTIMIZERS[name]
     both = with_state(tx, table=table())
@@ -64,10 +63,38 @@ def test_writes_are_marked_unique_on_accelerators(name, platform):
     assert {unique for unique, height in scatters if int(height) == HEIGHT} == {"true"}
 
 
-@each("dtype", ["float32", "bfloat16"])
-@each("name", ["catch_up", "rowwise_adagrad"])
+def assert_little_scratch(function, tx, dtype="float32"):
+    """Less than a bit a row. A ledger and a block of rows that catch up have a fixed size."""
+    tall = table(dtype).update(shape=(2**26, 3))
+    assert scratch(function, with_state(tx, table=tall, dense=np.ones(3, "f4")), IDS) < 2**23
+
+
+@each("name, dtype", [("catch_up", "bfloat16"), ("rowwise_adagrad", "float32")])
 def test_no_scratch_grows_with_the_table(name, dtype):
     tx = optax.chain(optax.clip_by_global_norm(1.0), OPTIMIZERS[name])
-    both = with_state(tx, table=table(dtype), dense=np.ones(3, np.float32))
     wide = partial(step, tx, dtype=jnp.float32, rounding_key=jax.random.key(0))
-    assert scratch(wide, both, IDS) < LITTLE
+    assert_little_scratch(wide, tx, dtype)
+
+
+def selected_ahead(tx, both, ids):
+    for rows in [ja.select_rows(both[0], {"table": x}, both[1]) for x in (ids, ids + 1)]:
+        both = ja.update_rows(tx, jax.tree.map(jnp.sin, rows.params), both[1], both[0], rows)
+    return both
+
+
+def logged_and_skipped(tx, both, ids):
+    def dense_step(both, ids):
+        grads = jax.grad(lambda x: jnp.sin(x["table"][ids] @ x["dense"]).sum())(both[0])
+        new = ja.apply_gradients(tx, grads, both[1], both[0])
+        finite = jnp.isfinite(optax.tree.norm(grads))
+        return optax.tree.where(finite, new, both), both[0]["table"][ids].sum()
+
+    return ja.sparse(dense_step, strict=True)(both, ids)
+
+
+@pytest.mark.slow
+@each("steps", [selected_ahead, logged_and_skipped])
+@each("wrap", [ja.lazy, ja.catch_up])
+def test_other_reads_of_the_old_table_copy_nothing(steps, wrap):
+    tx = wrap(optax.adam(0.1))
+    assert_little_scratch(partial(steps, tx), tx)

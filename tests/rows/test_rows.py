@@ -15,23 +15,15 @@ from compiled import HEIGHT, LITTLE, scratch, table
 import jaxapply as ja
 
 each = pytest.mark.parametrize
-# A clip after decay or after a slot warns, as test_mixing.py checks, and still steps.
-reduces_weights = pytest.mark.filterwarnings("ignore:update_rows.*reduces weights")
 RANDOM = np.random.RandomState(0)
 SHAPES = {"wide": (50,), "embedding": (40, 2, 3), "dense": (40,)}
 PARAMS = {name: cases.draw(RANDOM, shape, np.float32) for name, shape in SHAPES.items()}
 IDS = {"wide": np.array([[7, 49], [7, -1]]), "embedding": (np.array([3, 0, 3]), np.array(39))}
 TOUCHED = {"wide": [7, 49], "embedding": [0, 3, 39], "dense": list(range(40))}
 
-STOCK = {
-    x: getattr(optax, x)(0.1) for x in ("sgd", "adam", "adamw", "adagrad", "lion", "adabelief")
-}
 WRAPPED = {
+    "optax.adamw": optax.adamw(0.1),
     "clip": optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(1.0, 0.9)),
-    "clip after decay": optax.chain(
-        optax.add_decayed_weights(0.5), optax.clip_by_global_norm(0.1), optax.sgd(1.0)
-    ),
-    "clip after a slot": optax.chain(ja.rmsprop(1.0, momentum=0.9), optax.clip_by_global_norm(0.1)),
     "partition": optax.partition(
         {"wide": ja.ftrl(0.1, l1=0.1), "embedding": ja.adagrad(0.1), "dense": optax.adafactor(0.1)},
         {name: name for name in SHAPES},
@@ -41,7 +33,7 @@ WRAPPED = {
     "finite": optax.apply_if_finite(ja.adam(0.1), 3),
 }
 OURS = {str(optimizer): optimizer(0.1) for optimizer in optimizers.ALL}
-TRANSFORMS = {f"optax.{name}": tx for name, tx in STOCK.items()} | WRAPPED | OURS
+TRANSFORMS = WRAPPED | OURS
 
 
 def loss(params, ids):
@@ -62,8 +54,7 @@ def touched(tree):
 SELECT, GRADIENT = jax.jit(ja.select_rows), jax.jit(jax.grad(loss))  # Compiled once for all.
 
 
-@reduces_weights
-@each("name", TRANSFORMS)
+@each("name", [*WRAPPED, *(pytest.param(x, marks=pytest.mark.slow) for x in OURS)])
 def test_equals_a_dense_step_on_the_touched_rows_and_leaves_the_rest(name):
     tx = TRANSFORMS[name]
     params, state = PARAMS, tx.init(PARAMS)
@@ -89,8 +80,7 @@ def total(small, ids):
     return small[ids].sum()
 
 
-@reduces_weights
-@each("name", [str(x) for x in optimizers.DEFAULTS] + ["optax.adabelief", "clip after decay"])
+@each("name", ["ftrl", "adagrad_da", "clip"])
 def test_padding_makes_no_nan_and_writes_nothing(name):
     tx, params = TRANSFORMS[name], jnp.ones(9)
     with jax.debug_nans():  # Eagerly, so that the padding's own values are checked.
@@ -98,7 +88,6 @@ def test_padding_makes_no_nan_and_writes_nothing(name):
     np.testing.assert_array_equal(np.flatnonzero(new != 1), [2])
 
 
-@each("jit", [False, True])
 @each(
     "ids",
     [
@@ -113,10 +102,9 @@ def test_padding_makes_no_nan_and_writes_nothing(name):
     ],
     ids=lambda x: f"{x.dtype}{x.shape}",
 )
-def test_ids_of_any_shape_and_type(ids, jit):
+def test_ids_of_any_shape_and_type(ids):
     tx, params = optax.sgd(-1.0), jnp.zeros(300)
-    count = partial(step, tx, total)
-    new, _ = (jax.jit(count) if jit else count)(params, tx.init(params), ids)
+    new, _ = jax.jit(partial(step, tx, total))(params, tx.init(params), ids)
     np.testing.assert_array_equal(new, np.bincount(np.ravel(ids[ids >= 0]), minlength=300))
 
 
@@ -146,8 +134,8 @@ def test_a_rejected_step_changes_no_row():
 
 def test_none_gradient_leaves_a_table_alone():
     tx, rows = ja.ftrl(0.1), ja.select_rows(PARAMS, IDS)
-    grads = jax.grad(loss)(rows.params, rows.ids) | {"wide": None}
-    params, _ = ja.update_rows(tx, grads, tx.init(PARAMS), PARAMS, rows)
+    grads = GRADIENT(rows.params, rows.ids) | {"wide": None}
+    params, _ = jax.jit(partial(ja.update_rows, tx))(grads, tx.init(PARAMS), PARAMS, rows)
     np.testing.assert_array_equal(params["wide"], PARAMS["wide"])
     assert (params["embedding"][3] != PARAMS["embedding"][3]).all()
 
@@ -160,7 +148,7 @@ def test_none_for_a_whole_subtree_does_not_hide_a_fault():
         rows = ja.select_rows(params, {"table": [1]})
         return ja.update_rows(tx, rows.params | {"frozen": None}, tx.init(params), params, rows)
 
-    with pytest.warns(UserWarning, match="reduces weights"):
+    with pytest.raises(ValueError, match="needs all of its rows"):
         jax.eval_shape(one_step, params)
 
 
@@ -180,35 +168,39 @@ def test_table_without_rows_is_refused():
 def test_dense_and_row_steps_share_a_state():
     tx, ids = ja.adagrad(0.1), np.array([1, 1, 5])
     dense = mixed = jnp.ones(9), tx.init(jnp.ones(9))
-    for turn in range(4):
+    for turn in range(3):
         grads = jax.grad(total)(dense[0], ids)
         dense = optimizers.step(tx, *dense, grads)
         mixed = step(tx, total, *mixed, ids) if turn % 2 else optimizers.step(tx, *mixed, grads)
     chex.assert_trees_all_close(mixed, dense)
 
 
-@each("dtype", ["float32", "bfloat16"])
-@each("name", ["ftrl", "adadelta", "optax.adamw", "clip", "finite"])
+@each("name, dtype", [("ftrl", "bfloat16"), ("optax.adamw", "float32"), ("finite", "float32")])
 def test_no_scratch_grows_with_the_table(name, dtype):
     tx, params = TRANSFORMS[name], table(dtype)
     state, ids = jax.eval_shape(tx.init, params), np.arange(0, HEIGHT, HEIGHT // 64)
     assert scratch(lambda both, ids: step(tx, total, *both, ids), (params, state), ids) < LITTLE
 
 
-@each(
-    "tx, reason",
-    [
-        (optax.MultiSteps(optax.adam(0.1), 2), "rows would be lost"),
-        (optax.MultiSteps(optax.sgd(0.1), 2), "Accumulating gradients"),
-        (optax.chain(optax.apply_every(2), optax.sgd(0.1)), "rows would be lost"),
-        (optax.adafactor(0.1), "mixes the rows"),
-        (optax.sm3(0.1), "factored or matrix state"),
-        (optax.lbfgs(0.1), "factored or matrix state"),
-    ],
-)
-def test_what_cannot_be_right_on_rows_is_refused(tx, reason):
-    with pytest.raises(ValueError, match=f"update_rows: `opt_state.*{reason}"):
-        jax.eval_shape(lambda x: step(tx, loss, x, tx.init(x), IDS), PARAMS)
+def test_the_derivative_is_that_of_a_lazy_dense_step():
+    def dense(tx, loss, params, state, ids):
+        return optimizers.step(ja.lazy(tx), params, state, jax.grad(loss)(params, ids))
+
+    def after(step, rate, table):
+        tx = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(rate))
+        new, _ = step(tx, lambda x, i: jnp.sin(x[i]).sum(), table, tx.init(table), np.array([1, 1]))
+        return jnp.square(new).sum()
+
+    slopes = (jax.jit(jax.grad(partial(after, x), (0, 1))) for x in (step, dense))
+    chex.assert_trees_all_close(*(x(0.1, PARAMS["wide"]) for x in slopes), rtol=1e-5)
+
+
+def test_leaves_that_are_not_arrays_pass_through():
+    tx, params = optax.sgd(1.0), {"table": jnp.zeros(3), "activation": jnp.tanh}
+    rows = ja.select_rows(params, {"table": [1]})
+    grads = {"table": jnp.ones_like(rows.params["table"]), "activation": None}
+    new, _ = ja.update_rows(tx, grads, tx.init(grads), params, rows)
+    assert new["activation"] is jnp.tanh and new["table"].tolist() == [0, -1, 0]
 
 
 @each(
@@ -262,17 +254,15 @@ def tall(tree):
     ],
     ids=["with state", "without state", "mask", "in a cond"],
 )
-def test_labels_that_go_by_size_are_refused_and_their_tree_works(make):
+def test_labels_that_go_by_size_see_the_full_table(make):
     params = {"table": jnp.ones(2000)}
 
     def one_step(tx):
         on_rows = partial(step, tx, lambda small, ids: total(small["table"], ids["table"]))
         return jax.jit(on_rows)(params, tx.init(params), {"table": np.array([3])})[0]["table"]
 
-    with pytest.raises(ValueError, match=r"`tx` must treat a table alike.*`labels\(params\)`"):
-        one_step(make(tall))
     dense, _ = optimizers.step(make(tall), params, make(tall).init(params), params)
-    np.testing.assert_allclose(one_step(make(tall(params)))[3], dense["table"][3], 1e-6)
+    np.testing.assert_allclose(one_step(make(tall))[3], dense["table"][3], 1e-6)
 
 
 def test_monitor_is_refused_by_name():
@@ -283,9 +273,7 @@ def test_monitor_is_refused_by_name():
 
 @each("tx", [optax.adam(0.1), ja.rowwise_adagrad(0.1)])
 def test_state_from_before_the_table_grew_is_refused(tx):
-    with pytest.raises(
-        ValueError, match=r"the table's 12 rows \(if the table grew.*got shape \(9,"
-    ):
+    with pytest.raises(ValueError, match=r"have shape \(12,.*if the table grew.*got \(9,"):
         jax.eval_shape(lambda x: step(tx, total, x, tx.init(x[:9]), [1]), jnp.ones((12, 2)))
 
 

@@ -61,6 +61,7 @@ def test_gives_fbgemms_recorded_numbers():
     chex.assert_trees_all_close(by_jaxapply(START, BATCHES), tuple(map(np.float32, RECORDED)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")  # Those of importing FBGEMM.
 def test_gives_fbgemms_numbers():
     random = np.random.RandomState(0)

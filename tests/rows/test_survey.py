@@ -1,0 +1,229 @@
+"""Every transform of Optax gives the values of its dense step on rows, or is refused."""
+
+import warnings
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import survey
+from steps import HEIGHT, TABLE, close, scanned, strictly
+
+import jaxapply as ja
+
+each = pytest.mark.parametrize
+PARAMS = {"dense": np.float32([1, -2, 0.5, 1]), "embedding": TABLE}
+BATCHES = np.int32([[0, 5, 5, 11], [2, 5, 7, 3], [11, 0, 8, 8], [4, 2, 9, 5], [1, 7, 5, 1]])
+NAMES = sorted(survey.FACTORIES.keys() - survey.PER_EXAMPLE - {"lookahead", "monitor"})
+
+# What must run on rows: at one step a call; also in a scan or under `catch_up`; also under `lazy`.
+LEAVE_ROWS = """adagrad centralize clip clip_by_block_rms clip_by_global_norm freeze identity
+    normalize normalize_by_update_norm polyak_sgd reduce_on_plateau scale scale_by_learning_rate
+    scale_by_polyak scale_by_rss scale_by_schedule scale_by_sign selective_transform set_to_zero sgd
+    sign_sgd snapshot stateless stateless_with_tree_map zero_nans"""
+CATCH_UP = """adadelta adam adamw add_decayed_weights ademamix amsgrad apply_if_finite chain
+    conditionally_mask conditionally_transform ema inject_hyperparams inject_stateful_hyperparams
+    lion masked measure_with_ema multi_transform nadam nadamw named_chain novograd optimistic_adam
+    optimistic_adam_v2 optimistic_gradient_descent partition radam rmsprop rprop schedule_free
+    schedule_free_adamw schedule_free_sgd signum simplified_ademamix split_real_and_imaginary trace
+    with_extra_args_support yogi"""
+ROW_BY_ROW = "acprop adabelief adamax adamaxw adan adopt cocob keep_params_nonnegative madgrad"
+
+
+def among(name, *lists):
+    return any({name, name.removeprefix("scale_by_")} & {*x.split()} for x in lists)
+
+
+@pytest.fixture(autouse=True)
+def _as_optax_needs():
+    """In float64, rounding cannot hide a difference, nor flip a sign or a branch."""
+    with jax.enable_x64(), jax.numpy_rank_promotion("allow"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        yield
+
+
+def loss(params, ids):
+    return jnp.square(params["embedding"][ids] @ params["dense"] - 1).mean()
+
+
+def arguments(name, params, ids):
+    """The gradient, and what else the optimizer of this name needs."""
+    (value, grads), function = jax.value_and_grad(loss)(params, ids), partial(loss, ids=ids)
+    if name in survey.LINE_SEARCHES | {"lbfgs"}:
+        return grads, {"value": value, "grad": grads, "value_fn": function}
+    if name in survey.NEED_THE_LOSS:
+        return grads, {"obj_fn": function}
+    return grads, {"value": value} if name in survey.NEED_THE_VALUE else {}
+
+
+def dense_step(name, tx, both, ids):
+    grads, extra = arguments(name, both[0], ids)
+    updates, state = tx.update(grads, both[1], both[0], **extra)
+    return (optax.apply_updates(both[0], updates), state), None
+
+
+def row_step(name, tx, both, ids):
+    rows = ja.select_rows(both[0], {"embedding": ids})
+    grads, extra = arguments(name, rows.params, rows.ids["embedding"])
+    return ja.update_rows(tx, grads, both[1], both[0], rows, **extra)
+
+
+def start(tx):
+    params = jax.tree.map(jnp.float64, PARAMS)
+    return params, tx.init(params)
+
+
+def check_update_rows(tx, name=""):
+    """From the state of a dense run, the selected rows agree, and the other rows stay."""
+
+    def compare(both, ids):
+        new = dense_step(name, tx, both, ids)[0]
+        rows = row_step(name, tx, both, ids)
+        used = jnp.zeros(HEIGHT, bool).at[ids].set(True)
+
+        def lazily(new, old):
+            return jnp.where(used, new.T, old.T).T if new.shape[:1] == (HEIGHT,) else new
+
+        return new, (rows, jax.tree.map(lazily, new, both))
+
+    close(*jax.lax.scan(compare, start(tx), BATCHES)[1], 1e-8)
+
+
+@each("name", NAMES)
+@pytest.mark.slow
+def test_update_rows(name):
+    try:
+        check_update_rows(survey.build(name), name)
+    except ValueError as error:
+        if among(name, LEAVE_ROWS, CATCH_UP, ROW_BY_ROW) or "update_rows: " not in str(error):
+            raise
+
+
+def on_rows(train, start, required):
+    """The settled results of a strict run, or None if it is refused."""
+    try:
+        return jax.jit(lambda both: ja.settle(*train(both, BATCHES)[0]))(start())
+    except ValueError as error:
+        if required or not str(error).startswith(("sparse: ", "catch_up: ", "lazy: ")):
+            raise
+
+
+def check_sparse(tx, name="", leaves_rows=False, catches_up=True):
+    step, lagging = partial(dense_step, name, tx), ja.catch_up(tx)
+    runs = [on_rows(scanned(strictly(step)), partial(start, tx), leaves_rows)]
+    if runs[0] is None:
+        runs = [on_rows(strictly(scanned(step)), partial(start, tx), catches_up)]
+        if name not in survey.NEED_THE_LOSS | survey.LINE_SEARCHES | {"lbfgs"}:
+            train = scanned(strictly(partial(dense_step, name, lagging)))
+            both = on_rows(train, partial(start, lagging), catches_up)
+            runs.append(both and (both[0], both[1].inner))
+    for actual in filter(None, runs):
+        close(actual, jax.lax.scan(step, start(tx), BATCHES)[0], 1e-6)
+
+
+def is_a_part(name):
+    """Whether another name stands for this transform with a learning rate."""
+    return name.startswith("scale_by_") and name.removeprefix("scale_by_") in NAMES
+
+
+@each("name", [x for x in NAMES if not is_a_part(x)])
+@pytest.mark.slow
+def test_sparse(name):
+    check_sparse(
+        survey.build(name), name, among(name, LEAVE_ROWS), among(name, LEAVE_ROWS, CATCH_UP)
+    )
+
+
+@each("name", [x for x in NAMES if not is_a_part(x)])
+@pytest.mark.slow
+def test_lazy_under_sparse(name):
+    tx = ja.lazy(survey.build(name))
+    step, required = partial(dense_step, name, tx), among(name, LEAVE_ROWS, CATCH_UP, ROW_BY_ROW)
+    if actual := on_rows(scanned(strictly(step)), partial(start, tx), required):
+        close(actual, jax.lax.scan(step, start(tx), BATCHES)[0], 1e-8)
+
+
+RATE, CLIP = optax.linear_schedule(0.1, 0.01, 4), optax.clip_by_global_norm(0.01)
+COMBINED = {
+    "a schedule after clipping": optax.chain(CLIP, optax.adamw(RATE)),
+    "a decay mask": optax.adamw(0.1, weight_decay=1.0, mask={"dense": False, "embedding": True}),
+    "a partition beside LAMB": optax.partition(
+        {"embedding": ja.adam(RATE), "dense": optax.lamb(0.1)}, {x: x for x in PARAMS}
+    ),
+    "injected schedules": optax.inject_hyperparams(optax.adamw)(RATE, weight_decay=RATE),
+    "decay of an unused gradient": optax.chain(
+        optax.set_to_zero(), optax.add_decayed_weights(-0.1)
+    ),
+}
+
+
+@each("name", COMBINED)
+@pytest.mark.slow
+def test_combinations(name):
+    check_update_rows(COMBINED[name])
+    check_sparse(COMBINED[name])
+
+
+def leafwise(function):
+    return optax.stateless_with_tree_map(function)
+
+
+OWN_TRANSFORMS = {
+    "clip after Adagrad": optax.chain(ja.adagrad(0.1), CLIP),
+    "clip after row-wise Adagrad": optax.chain(ja.rowwise_adagrad(0.1), CLIP),
+    "clip after clips": optax.chain(optax.zero_nans(), optax.clip(0.5), CLIP, CLIP),
+    "clip in a cond": optax.apply_if_finite(optax.chain(CLIP, ja.ftrl(0.1)), 2),
+    "checks after Adam": optax.chain(
+        survey.ADAM, optax.zero_nans(), survey.build("apply_if_finite")
+    ),
+    "largest gradient": leafwise(lambda g, w: g / jnp.abs(g).max()),
+    "gradient dot weights": leafwise(lambda g, w: g * jnp.vdot(g, w)),
+    "count of gradients": leafwise(lambda g, w: g / (g != 0).sum()),
+    "along each row": leafwise(lambda g, w: g * w.mean(range(1, w.ndim), keepdims=True)),
+    "mean of the gradient": leafwise(lambda g, w: g - g.mean(0)),
+    "sum of a shifted gradient": leafwise(lambda g, w: g / (jnp.abs(g) + 1).sum()),
+    "by position": leafwise(lambda g, w: g * jax.lax.broadcasted_iota(int, g.shape, 0) / len(g)),
+    "first row": leafwise(lambda g, w: g + w[:1]),
+}
+
+
+@each("name", OWN_TRANSFORMS)
+@pytest.mark.slow
+def test_update_rows_takes_what_the_other_rows_cannot_change(name):
+    check_update_rows(OWN_TRANSFORMS[name])
+
+
+NEED_ALL_ROWS = {
+    **{x: survey.build(x) for x in ("lamb", "lars", "fromage", "dowg", "sm3", "flatten", "muon")},
+    "clip after decay": optax.chain(optax.add_decayed_weights(0.5), CLIP),
+    "clip after momentum": optax.chain(ja.momentum(0.1, 0.9), CLIP),
+    "in a cond": optax.apply_if_finite(optax.lars(0.1), 2),
+    "in a loop": leafwise(lambda g, w: jax.lax.fori_loop(0, 2, lambda _, x: x * w.sum(), g)),
+    "in a remat": leafwise(jax.checkpoint(lambda g, w: g * w.max())),
+    "cumulative sum": leafwise(lambda g, w: g.cumsum(0)),
+}
+
+
+def refused(tx, message, name=""):
+    with pytest.raises(ValueError, match="update_rows: " + message):
+        jax.eval_shape(lambda: row_step(name, tx, start(tx), BATCHES[0]))
+
+
+@each("name", NEED_ALL_ROWS)
+def test_update_rows_refuses_with_the_table_the_cause_and_a_remedy(name):
+    cause = r"`params\['embedding'\]`, because `\w+`.* needs all of its rows"
+    refused(NEED_ALL_ROWS[name], f"`tx` cannot run on the rows of {cause}. .*`optax.partition`")
+
+
+@each("name", ["MultiSteps", "apply_every", "sam"])
+def test_update_rows_refuses_a_step_that_spans_calls_unless_it_is_off_the_tables(name):
+    refused(survey.build(name), "`opt_state` must finish each step in one call")
+    tx = optax.masked(survey.build(name), {x: x == "dense" for x in PARAMS})
+    jax.eval_shape(lambda: row_step(name, tx, start(tx), BATCHES[0]))
+
+
+@each("name", ["lbfgs", "sophia"])
+def test_update_rows_refuses_to_pass_on_the_loss(name):
+    refused(survey.build(name), "`(value|obj)_fn` must be left out", name)
