@@ -12,6 +12,7 @@ from .._jaxpr import Var, opened, reachable, shape
 from . import idle
 from .access import Access, access
 from .devices import is_explicit
+from .bags import bags_in, may_be_a_bag
 from .graph import Graph, nested
 from .lags import Lag, loop_lag, marked_lag
 from .loops import Loop
@@ -32,8 +33,10 @@ def heights_in(jaxpr: Any) -> set[int]:
     for loop in (Loop(x) for x in equations if x.primitive.name in ("scan", "while")):
         given += [*loop.constants, *loop.starts]
     writes = (x for x in map(access, equations) if x and x.writes and gains(x.table, x.count))
+    sums = (x.invars[:2] for x in equations if x.primitive.name == "scatter-add")
     marks = filter(None, (mark(x, x.invars) for x in equations))
     heights = {x.height for x in writes} | {shape(x.book[0])[0] for x in marks}
+    heights |= {shape(table)[0] for table, ids in sums if may_be_a_bag(table, ids)}
     return heights & {n for x in given for n in shape(x)[:1]}
 
 
@@ -58,6 +61,7 @@ class Plan(Talls):
     Attributes:
         families: Each family, by its head.
         head: The head of each tall value's family.
+        bags: For each sum that is the only use of a lookup, that lookup.
         lags: For each loop, and None for the whole step, the arrays that catch up in it.
         on_rows: The members of the families that run on rows.
     """
@@ -68,6 +72,8 @@ class Plan(Talls):
             self._join(*pair)
         self.families: dict[Var, Family] = {}
         self.head: dict[Var, Var] = {}
+        scopes = [graph.top, *(x.body for x in graph.loops.values())]
+        self.bags = {x: y for scope in scopes for x, y in bags_in(scope).items() if y in self.reads}
         for var in self.table:
             if var not in self.head:
                 self._gather(var)
@@ -99,7 +105,9 @@ class Plan(Talls):
                     self.block([head], "hides", x.equation)
         made = (self.derived.get(x) for x in members if self.formulas[x] == {})
         count = max(sum(x.count for x in self.writes[var]) for var in members)
-        worth = self.kept is not None or gains(head, count)
+        # The dense step would store a bag's rows and their gradient, however small the table is.
+        has_bag = any(x.invars[0] in members for x in self.bags.values())
+        worth = self.kept is not None or has_bag or gains(head, count)
         self.families[head] = Family(
             members, head, [x for x in made if isinstance(x, Access)], worth
         )

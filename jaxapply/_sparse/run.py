@@ -10,7 +10,7 @@ from jax import Array
 
 from .._core.indexing import vary_like
 from .._core.rounding import Seed
-from .._jaxpr import Flat, Var, bind, dtype, shape
+from .._jaxpr import Equation, Flat, Var, bind, dtype, shape
 from .._native import fuse_with_extras
 from . import ledger, rules
 from .coefficients import evaluator
@@ -54,10 +54,17 @@ class _Run(Values):
     def execute(self, scope: Flat) -> None:
         """Computes all the equations that cannot wait."""
         plan = self.plan
-        for equation in scope.equations:
+        bags = {
+            x: y
+            for x, y in plan.bags.items()
+            if y.invars[0] in plan.on_rows and x.invars[0] not in plan.on_rows
+        }
+        for equation in (x for x in scope.equations if x not in bags.values()):
             waits = any(x in plan.blanks or self.is_unbuilt(x) for x in equation.outvars)
             if loop := plan.graph.loops.get(equation):
                 self._loop(loop)
+            elif lookup := bags.get(equation):
+                self._bag(lookup, equation)
             elif equation in plan.reads and not plan.on_rows.isdisjoint(equation.invars):
                 self.known[equation.outvars[0]] = typed(
                     self.read(equation), equation.outvars[0].aval
@@ -65,6 +72,18 @@ class _Run(Values):
             elif not waits and not rules.is_light(equation):
                 results = bind(equation, *map(self.value, equation.invars))
                 self.known.update(zip(equation.outvars, results, strict=True))
+
+    def _bag(self, lookup: Equation, total: Equation) -> None:
+        """A lookup and its `total` in one `fuse`. The total is then the table's reader."""
+
+        def add_up(ids: Array) -> tuple[Array, Array]:
+            inner, (rows,) = self.fork([(lookup.invars[1], ids)]), lookup.outvars
+            inner.known[rows] = typed(inner.read(lookup), rows.aval)
+            return ids, bind(total, inner.value(total.invars[0]))[0]
+
+        _, result = fuse_with_extras(add_up, self.value(lookup.invars[1]))
+        self.known[total.outvars[0]] = result
+        self.readers[self.head(lookup.invars)] += (result,)
 
     def finish(
         self, outputs: Sequence[Var], inputs: Sequence[Var], lags: Sequence[Lag]

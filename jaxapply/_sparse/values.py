@@ -131,9 +131,8 @@ class Values:
             return result
         operands, head = [*map(self.value, lookup.operands)], self.head([var])
         ids = lookup.ids(operands, head.aval)
-        picked = (
-            self.pick([var], lookup) if self.plan.writes[var] else Picked(head.aval, ids.ravel())
-        )
+        once = self.plan.writes[var] or var in self.behind  # A repeated row catches up once.
+        picked = self.pick([var], lookup) if once else Picked(head.aval, ids.ravel())
         rows = self._visited(var, picked)
         self.readers[head] += (rows,)
         if picked.places:
@@ -170,7 +169,8 @@ def _picked(table: Any, ids: dict[Access, Array]) -> Picked:
     if not ids:
         return Picked(table, jnp.full(1, -1, jnp.int32))
     flat = whole(jnp.concatenate([x.ravel() for x in ids.values()]), table)
-    rows, places = (whole(x, table) for x in distinct(flat, len(flat)))
+    room = min(len(flat), table.shape[0] + 1)
+    rows, places = (whole(x, table) for x in distinct(flat, room))
     pieces = jnp.split(places, np.cumsum([x.size for x in ids.values()])[:-1])
     pairs = zip(ids.items(), pieces, strict=True)
     return Picked(table, rows, {key: piece.reshape(x.shape) for (key, x), piece in pairs})
