@@ -3,7 +3,7 @@
 decorator      traces the step, with `arguments`, and warns, with `report`
 graph          flattens the jaxpr, with `loops`
 tall, plan     decide which values as tall as a table are never built
-access, rules  what each primitive does to rows
+access, rules  what each primitive does to rows, with `bags`
 idle           formulas for the rows that the step does not use, with `coefficients`
 values, run    compute the plan, with `devices`
 ledger         lets unused rows catch up, with `layout` and `lags`

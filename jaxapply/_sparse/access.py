@@ -113,11 +113,9 @@ class _Indexed(Access):
     def added(self, places: Any, operands: Sequence[Any], picked: Picked) -> Array:
         """What a scatter of whole rows adds to each. `places` is None if those are its own ids."""
         values = whole(operands[1], picked.table, len(self.batch))
-        values = jnp.reshape(values, self.batch + shape(self.table)[1:])
-        if places is None:
-            values = values.reshape(self.count, *values.shape[len(self.batch) :])
-        else:
-            values = sums(values, places, picked.room)
+        batch = (self.count,) if places is None else places.shape
+        values = jnp.reshape(values, batch + shape(self.table)[1:])
+        values = values if places is None else sums(values, places, picked.room)
         return picked.fit(picked.spread(values), self.table.aval)
 
 

@@ -1,5 +1,6 @@
 """Finds the lookups that are only added up, whose rows then need never be stored."""
 
+import math
 from collections import defaultdict
 
 from .._jaxpr import Equation, Flat, Var, shape
@@ -7,8 +8,10 @@ from .rules import is_light
 
 
 def may_be_a_bag(table: Var, ids: Var) -> bool:
-    """Whether a gather's or scatter's ids have an axis to add along, and its rows are not short."""
-    return len(shape(ids)) > 2 and table.aval.size >= 8 * shape(table)[0]
+    """Whether a gather or scatter has an axis to add along, and many rows that are not short."""
+    count, width = math.prod(shape(ids)[:-1]), math.prod(shape(table)[1:])
+    fixed = isinstance(count * width, int)
+    return fixed and len(shape(ids)) > 2 and width >= 8 and count * width >= 2**16
 
 
 def bags_in(scope: Flat) -> dict[Equation, Equation]:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from .._jaxpr import Var, opened, reachable, shape
 from . import idle
 from .access import Access, access
-from .devices import is_explicit
 from .bags import bags_in, may_be_a_bag
+from .devices import is_explicit
 from .graph import Graph, nested
 from .lags import Lag, loop_lag, marked_lag
 from .loops import Loop
@@ -44,13 +44,11 @@ class Family(NamedTuple):
     """Tall values that are all on rows or all dense.
 
     Attributes:
-        head: The largest member, by whose sharding the rows are dealt.
         gradients: The writes that start from zeros, as the gradient of a lookup does.
         gains: Whether those touch so few rows that it is worth running on them.
     """
 
     members: dict[Var, None]
-    head: Var
     gradients: list[Access]
     gains: bool
 
@@ -59,7 +57,7 @@ class Plan(Talls):
     """Which families run on rows, and which of their arrays catch up.
 
     Attributes:
-        families: Each family, by its head.
+        families: Each family, by its head: the largest member, whose sharding deals the rows.
         head: The head of each tall value's family.
         bags: For each sum that is the only use of a lookup, that lookup.
         lags: For each loop, and None for the whole step, the arrays that catch up in it.
@@ -72,8 +70,6 @@ class Plan(Talls):
             self._join(*pair)
         self.families: dict[Var, Family] = {}
         self.head: dict[Var, Var] = {}
-        scopes = [graph.top, *(x.body for x in graph.loops.values())]
-        self.bags = {x: y for scope in scopes for x, y in bags_in(scope).items() if y in self.reads}
         for var in self.table:
             if var not in self.head:
                 self._gather(var)
@@ -88,8 +84,18 @@ class Plan(Talls):
 
         wanted = {self.head[x] for x in behind.intersection(graph.top.inputs)}
         wanted |= {head for head, family in self.families.items() if family.gradients}
-        chosen = (self.families[x] for x in wanted if not self.obstacle(x))
-        self.on_rows = {x for family in chosen if family.gains for x in family.members}
+        scopes = [graph.top, *(x.body for x in self.loops)]
+        bags = {x: y for scope in scopes for x, y in bags_in(scope).items() if y in self.reads}
+        # The dense step would store a bag's rows and their gradient, however small its table is.
+        gaining = {self.head[x.invars[0]] for x in bags.values()}
+        gaining |= {head for head, family in self.families.items() if family.gains}
+        chosen = (x for x in wanted & gaining if not self.obstacle(x))
+        self.on_rows = {x for head in chosen for x in self.families[head].members}
+        self.bags = {
+            total: lookup
+            for total, lookup in bags.items()
+            if lookup.invars[0] in self.on_rows and total.invars[0] not in self.on_rows
+        }
         self.lags = {key: [x for x in lags[key] if x.arrays[0] in self.on_rows] for key in lags}
 
     def obstacle(self, head: Var) -> Obstacle | None:
@@ -105,12 +111,8 @@ class Plan(Talls):
                     self.block([head], "hides", x.equation)
         made = (self.derived.get(x) for x in members if self.formulas[x] == {})
         count = max(sum(x.count for x in self.writes[var]) for var in members)
-        # The dense step would store a bag's rows and their gradient, however small the table is.
-        has_bag = any(x.invars[0] in members for x in self.bags.values())
-        worth = self.kept is not None or has_bag or gains(head, count)
-        self.families[head] = Family(
-            members, head, [x for x in made if isinstance(x, Access)], worth
-        )
+        worth = self.kept is not None or gains(head, count)
+        self.families[head] = Family(members, [x for x in made if isinstance(x, Access)], worth)
         self.head |= dict.fromkeys(members, head)
 
     def _carried(self, loop: Loop) -> list[Lag]:

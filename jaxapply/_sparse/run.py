@@ -53,32 +53,28 @@ def run(
 class _Run(Values):
     def execute(self, scope: Flat) -> None:
         """Computes all the equations that cannot wait."""
-        plan = self.plan
-        bags = {
-            x: y
-            for x, y in plan.bags.items()
-            if y.invars[0] in plan.on_rows and x.invars[0] not in plan.on_rows
-        }
-        for equation in (x for x in scope.equations if x not in bags.values()):
+        plan, summed = self.plan, set(self.plan.bags.values())
+        for equation in (x for x in scope.equations if x not in summed):
             waits = any(x in plan.blanks or self.is_unbuilt(x) for x in equation.outvars)
             if loop := plan.graph.loops.get(equation):
                 self._loop(loop)
-            elif lookup := bags.get(equation):
+            elif lookup := plan.bags.get(equation):
                 self._bag(lookup, equation)
             elif equation in plan.reads and not plan.on_rows.isdisjoint(equation.invars):
-                self.known[equation.outvars[0]] = typed(
-                    self.read(equation), equation.outvars[0].aval
-                )
+                self.look_up(equation)
             elif not waits and not rules.is_light(equation):
                 results = bind(equation, *map(self.value, equation.invars))
                 self.known.update(zip(equation.outvars, results, strict=True))
+
+    def look_up(self, equation: Equation) -> None:
+        self.known[equation.outvars[0]] = typed(self.read(equation), equation.outvars[0].aval)
 
     def _bag(self, lookup: Equation, total: Equation) -> None:
         """A lookup and its `total` in one `fuse`. The total is then the table's reader."""
 
         def add_up(ids: Array) -> tuple[Array, Array]:
-            inner, (rows,) = self.fork([(lookup.invars[1], ids)]), lookup.outvars
-            inner.known[rows] = typed(inner.read(lookup), rows.aval)
+            inner = self.fork([(lookup.invars[1], ids)])
+            inner.look_up(lookup)
             return ids, bind(total, inner.value(total.invars[0]))[0]
 
         _, result = fuse_with_extras(add_up, self.value(lookup.invars[1]))

@@ -35,3 +35,26 @@ def test_a_scan_of_bags(name, tx, height):
     expected = jax.jit(train)(*arguments)
     chex.assert_trees_all_close(jax.jit(on_rows)(*arguments), expected, rtol=1e-4, atol=1e-5)
     assert PLAIN or scratch(on_rows, *arguments) < IDS[0].size * table[0].nbytes / 2
+
+
+def total(table, ids):
+    return jnp.sin(BAGS["product"](table, ids)).sum()
+
+
+def test_gradients_of_bags_added_up_by_a_scan():
+    def step(table, batches):
+        def add(grads, ids):
+            return grads + jax.grad(total)(table, ids), None
+
+        return table - 1e-3 * jax.lax.scan(add, jnp.zeros_like(table), batches)[0]
+
+    table = np.float32(RANDOM.normal(size=(10, 64)))
+    results = (jax.jit(x)(table, IDS) for x in (ja.sparse(step), step))
+    chex.assert_trees_all_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_a_small_table_of_bags_steps_densely_without_a_word():
+    def step(table, ids):
+        return 0.9 * table - jax.grad(total)(table, ids)
+
+    assert jax.eval_shape(ja.sparse(step, strict=True), np.ones((10, 64)), IDS[0]).shape == (10, 64)
