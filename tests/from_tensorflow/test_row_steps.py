@@ -18,6 +18,8 @@ RUNS = {
     **{
         case: CASES[case]
         for case in (
+            "keras Lion",
+            "keras Nadam",
             "keras2 AdamW",
             "keras AdamW excluding",
             "keras SGD nesterov",
@@ -31,7 +33,9 @@ RUNS = {
 BATCHES = np.random.default_rng(0).integers(5, size=(50, 2))
 
 
-@pytest.mark.parametrize("case", RUNS)
+@pytest.mark.parametrize(
+    "case", [pytest.param(x, marks=[pytest.mark.slow] * ("AdamW" not in x)) for x in RUNS]
+)
 def test_row_steps_continue_the_dense_run(case):
     run = Run(RUNS[case]).train(0, 7)
     tx, params, state = run.convert(catch_up=True)
@@ -54,12 +58,6 @@ def test_row_steps_continue_the_dense_run(case):
         np.add.at(table, ids, weights["table"][ids] - targets)
         run.apply({"bias": tf.constant(weights["bias"]), "table": tf.constant(table)})
     assert gap(ja.settle(params, state)[0], run.weights()) < 1e-4
-
-
-@pytest.mark.parametrize("case", ["keras Lion", "keras Nadam"])
-def test_what_cannot_catch_up_is_refused(case):
-    with pytest.raises(ValueError, match=r"^from_tensorflow: .*Leave `catch_up` out"):
-        Run(CASES[case]).convert(catch_up=True)
 
 
 def test_a_config_catches_up_with_its_clipping_and_decay():
