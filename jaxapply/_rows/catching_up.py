@@ -138,7 +138,7 @@ def _update(tx: Any, updates: Tree, state: Any, params: Tree = None, **extra_arg
         if step is None or new is old:
             return step
         own, new, old = (jnp.asarray(x, wide(step.dtype)) for x in (step, new, old))
-        return (own + (new - old)).astype(step.dtype)
+        return (own + jnp.where(new == old, 0, new - old)).astype(step.dtype)  # Also at infinity.
 
     steps = jax.tree.map(with_missed, steps, current, params, is_leaf=_is_none)
     return steps, state._replace(inner=inner)

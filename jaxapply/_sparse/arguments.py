@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
 import jax
@@ -12,7 +13,21 @@ from jax.tree_util import keystr
 from .._ref import Ref
 
 
-class _Arrays:
+@dataclass
+class _Key:
+    """A key or a position, kept out of a tree's sight."""
+
+    key: Any
+
+
+@dataclass
+class _Original:
+    """Stands for one of the containers among the caller's arguments."""
+
+    position: int
+
+
+class _Leaves:
     """A tree as the leaves that are `wanted`, and a way to put others in their places."""
 
     def __init__(self, tree: Any, wanted: Callable[[Any], bool]) -> None:
@@ -43,49 +58,61 @@ class Call:
         self._function, self.arguments = function, (args, kwargs)
         # NNX's objects may share variables, which only its own functions can keep shared.
         self._nnx = cast(Any, sys.modules.get("flax.nnx"))
-        kinds = (self._nnx.Pytree, self._nnx.Variable) if self._nnx else ()
-        self._modules = _Arrays(self.arguments, lambda x: isinstance(x, kinds))
+        self._kinds = (self._nnx.Pytree, self._nnx.Variable) if self._nnx else ()
+        self._modules = _Leaves(self.arguments, self._is_nnx)
         modules = self._modules.leaves
         self._split: Any = self._nnx.split(modules) if modules else (None, None)
         rest = self._modules.tree([*map(_Key, range(len(modules)))])
-        self._given = _Arrays((rest, self._split[1]), _is_array)
+        self._given = _Leaves((rest, self._split[1]), _is_array)
         self.arrays = self._given.leaves
 
-    def with_arrays(self, arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
-        """A copy of `arguments` that holds these arrays, and the NNX objects in that."""
+    def with_arrays(self, arrays: Sequence[Any]) -> Any:
+        """A copy of `arguments` that holds these arrays."""
         rest, state = self._given.tree(arrays)
         modules = [] if state is None else self._nnx.merge(self._split[0], state)
-        return _Arrays(rest, lambda x: isinstance(x, _Key)).tree(modules), modules
+        return _Leaves(rest, lambda x: isinstance(x, _Key)).tree(modules)
 
     def flat(self, *arrays: Any) -> list[Any]:
-        (args, kwargs), modules = self.with_arrays(arrays)
+        args, kwargs = self.with_arrays(arrays)
         copies = self._containers((args, kwargs))
         before = [*map(_contents, copies)]
         result = self._function(*args, **kwargs)
-        changes = [_changes(old, _contents(x)) for old, x in zip(before, copies, strict=True)]
-        state = self._nnx.state(modules) if modules else None
-        self._results = _Arrays((result, changes, state), lambda x: isinstance(x, jax.core.Tracer))
+        # An NNX optimizer's state must come out whole and in order, as `catch_up`'s marks expect.
+        pairs = zip(before, copies, strict=True)
+        changes = [_changes(old, _contents(x), isinstance(x, self._kinds[1:])) for old, x in pairs]
+        own = {id(x): _Original(i) for i, x in enumerate(copies) if changes[i] or self._is_nnx(x)}
+        copied = _Leaves((result, changes), lambda x: id(x) in own)
+        results = copied.tree([own[id(x)] for x in copied.leaves])
+        self._results = _Leaves(results, lambda x: isinstance(x, jax.core.Tracer))
         traced, self._results.leaves = self._results.leaves, []
         return traced
 
     def finish(self, results: Sequence[Any]) -> Any:
-        result, changes, state = self._results.tree(results)
-        for container, changed in zip(self._containers(self.arguments), changes, strict=True):
+        containers = self._containers(self.arguments)
+        standing = _Leaves(self._results.tree(results), lambda x: isinstance(x, _Original))
+        result, changes = standing.tree([containers[x.position] for x in standing.leaves])
+        for container, changed in zip(containers, changes, strict=True):
             _write(container, changed)
-        if state is not None:
-            self._nnx.update(self._modules.leaves, state)
         return result
 
+    def _is_nnx(self, x: Any) -> bool:
+        return isinstance(x, self._kinds)
+
     def _containers(self, tree: Any) -> list[Any]:
-        found, kinds = [], tuple(map(type, self._modules.leaves))
+        found: list[Any] = []
+        modules: list[Any] = []
 
         def visit(x: Any) -> bool:
-            ends = _is_ref(x) or isinstance(x, kinds) or not jax.tree_util.is_tree_node(type(x))
-            found.extend([] if ends else [x])
-            return ends
+            if self._is_nnx(x):
+                modules.append(x)
+            elif jax.tree_util.is_tree_node(type(x)) and not _is_ref(x):
+                found.append(x)
+                return False
+            return True
 
         jax.tree.leaves(tree, visit)
-        return found
+        inside = self._nnx.iter_graph(modules) if modules else ()
+        return found + [x for _, x in inside if self._is_nnx(x)]
 
     def name(self, position: int) -> str:
         """The path of one of the arrays, from the name of its argument."""
@@ -112,22 +139,16 @@ def _contents(container: Any) -> dict[Any, Any]:
     """What a container holds directly, by key, position or attribute."""
     if isinstance(container, (dict, list, tuple)):
         return dict(container if isinstance(container, dict) else enumerate(container))
-    names = [x for kind in type(container).__mro__ for x in getattr(kind, "__slots__", ())]
-    slots = {x: getattr(container, x) for x in names if x[:2] != "__" and hasattr(container, x)}
-    return getattr(container, "__dict__", {}) | slots
+    state: Any = object.__getstate__(container)  # Its `__dict__`, and then any slots.
+    parts = state if isinstance(state, tuple) else [state]
+    return {key: x for part in parts for key, x in (part or {}).items()}
 
 
-class _Key:
-    """Keeps a key out of a tree's sight."""
-
-    def __init__(self, key: Any) -> None:
-        self.key = key
-
-
-def _changes(old: dict[Any, Any], new: dict[Any, Any]) -> list[tuple[Any, ...]]:
-    """Each key that has changed with its value, and each that has gone without one."""
-    changed = [(_Key(k), x) for k, x in new.items() if k not in old or old[k] is not x]
-    return changed + [(_Key(k),) for k in reversed(old) if k not in new]
+def _changes(old: dict[Any, Any], new: dict[Any, Any], whole: bool) -> list[tuple[Any, ...]]:
+    """Each key with its new value, or alone if it has gone. If `whole`, any array counts as new."""
+    same = {k for k, x in old.items() if k in new and new[k] is x and not (whole and _is_array(x))}
+    gone = [(_Key(k),) for k in reversed(old) if k not in new]
+    return [(_Key(k), x) for k, x in new.items() if k not in same] + gone
 
 
 def _write(container: Any, changes: list[tuple[Any, ...]]) -> None:

@@ -23,17 +23,22 @@ class Coefficient:
     """The sum of a `known` number and of a `rest` that only the running step has, if any.
 
     They are kept apart so that `1 - rate * decay` keeps the digits of its difference from 1.
+
+    Attributes:
+        rough: Whether its term has passed through a dtype too narrow for it.
     """
 
     known: Any = 0
     rest: Later | Var | None = None
+    rough: bool = False
 
     def __add__(self, other: "Coefficient") -> "Coefficient":
-        return Coefficient(self.known + other.known, _sum(self.rest, other.rest))
+        rough = self.rough or other.rough
+        return Coefficient(self.known + other.known, _sum(self.rest, other.rest), rough)
 
     def __mul__(self, other: "Coefficient") -> "Coefficient":
         rests = _product(self.rest, other.whole), _product(other.rest, self.known)
-        return Coefficient(self.known * other.known, _sum(*rests))
+        return Coefficient(self.known * other.known, _sum(*rests), self.rough or other.rough)
 
     def __neg__(self) -> "Coefficient":
         return self * Coefficient(-1)
@@ -55,7 +60,9 @@ class Coefficient:
             return yes
         shared = no.known if abs(yes.known - no.known) <= abs(no.known) / 2 else 0
         yes, no = (x + Coefficient(-shared) for x in (yes, no))
-        return Coefficient(shared, Later(jnp.where, self.whole, yes.whole, no.whole))
+        return Coefficient(
+            shared, Later(jnp.where, self.whole, yes.whole, no.whole), yes.rough or no.rough
+        )
 
 
 ZERO, UNIT = Coefficient(0), Coefficient(1)

@@ -15,7 +15,7 @@ from .derivative import as_written, with_derivative
 from .graph import Graph
 from .plan import Plan, heights_in
 from .run import run
-from .unmarked import given_heights, mark_given
+from .unmarked import given_heights, mark_given, unsettled
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -69,10 +69,18 @@ def sparse(step: Any = None, /, *, strict: bool = False) -> Any:
         with _NESTED(True):
             jaxpr, arrays = traced(call.flat, call.arrays)
         plan = _planned(jaxpr, call, strict)
-        if not plan.on_rows and not plan.graph.marks:
-            return call.finish(jax.core.eval_jaxpr(*opened(jaxpr), *arrays))
-        dense = functools.partial(as_written, plan.graph, jaxpr)
-        return call.finish(with_derivative(lambda *x: run(plan, x), dense, *arrays))
+        graph = plan.graph
+        # Updates that the caller applies must hold the missed steps, as they do in the plain step.
+        handed_back = [key for key, mark in graph.marks.items() if plan.returns_updates(mark)]
+        for key in handed_back:
+            del graph.marks[key]
+        dense = functools.partial(as_written, graph, jaxpr)
+        if handed_back or not (plan.on_rows or graph.marks):
+            return call.finish(dense(*arrays))
+        results = with_derivative(lambda *x: run(plan, x), dense, *arrays)
+        # A table that is only read comes back as it was, to go with the state that its caller has.
+        same = {i: arrays[k] for i, k in plan.passed_on().items()}
+        return call.finish([same.get(i, x) for i, x in enumerate(results)])
 
     return decorated
 
@@ -100,12 +108,16 @@ def traced(function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, li
 def _planned(jaxpr: Any, call: Call, strict: bool) -> Plan:
     graph = Graph(jaxpr, heights_in(jaxpr) | given_heights(call.arguments))
     given = graph.top.inputs[: len(call.arrays)]
-    mark_given(graph, call.with_arrays(given)[0])
+    unmarked = mark_given(graph, call.with_arrays(given))
 
     def name(var: Var) -> str:
         return call.name(given.index(var)) if var in given else var.aval.str_short()
 
     plan = Plan(graph)
+    for mark in unmarked:
+        if plan.new_tables(mark) and not mark.settles and mark.book[0] not in graph.top.outputs:
+            found = f"one that returns a changed `{name(mark.arrays[0])}` without its state"
+            raise unsettled("change or export a table of `catch_up`", found)
     if text := report.dense_tables(plan, name):
         if strict:
             raise ValueError(f"sparse: {text}")

@@ -32,11 +32,12 @@ class Graph:
     Attributes:
         top: The equations outside all loops.
         loops: The loops that have a tall operand. Their bodies share the dictionaries of `top`.
+        is_disguised: Whether a mark remains, because its arrays are not plainly the step's own.
         marks: By its stamps, the first mark of each book that the step is given.
     """
 
     def __init__(self, jaxpr: Any, heights: Collection[int]) -> None:
-        self.heights = heights
+        self.heights, self.is_disguised = heights, False
         self.loops: dict[Equation, Loop] = {}
         self.marks: dict[Var, Mark] = {}
         self._origins: dict[Var, Var] = {}
@@ -60,7 +61,9 @@ class Graph:
         name, operands, results = equation.primitive.name, equation.invars, equation.outvars
         self._computed.update(results)
         if found := mark(equation, operands):
-            return _traced(lambda *x: x[: len(results)], operands) if self._adopt(found) else None
+            adopted = self._adopt(found)
+            self.is_disguised |= not adopted
+            return _traced(lambda *x: x[: len(results)], operands) if adopted else None
         if name == "select_n" and len(set(operands[1:])) == 1:
             return _traced(lambda *x: x[1:2], operands)
         if name == "split" and equation.params["axis"] and self.is_tall(operands[0]):
@@ -78,7 +81,7 @@ class Graph:
         if fills or name in COPIES or name == "convert_element_type":
             self._origins[results[0]] = self.origin(operands[0])
         for found in marks_in(equation, operands):
-            self._adopt(found)
+            self.is_disguised |= not self._adopt(found)
         return None
 
     def _adopt(self, found: Mark) -> bool:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._jaxpr import Equation, Var, dtype
-from .coefficients import UNIT, ZERO, Coefficient
+from .coefficients import UNIT, ZERO, Coefficient, Later
 
 Formula: TypeAlias = dict[Any, Coefficient] | None
 ONE = "one"
@@ -61,9 +61,10 @@ class Greater:
 
 # The elementwise primitives, each with NumPy's function of the same meaning on scalars, if any.
 ELEMENTWISE: dict[str, Any] = {
-    **dict.fromkeys(["erf", "erfc", "erf_inv", "logistic", "rem", "round", "nextafter", "complex"]),
+    **dict.fromkeys(["erf", "erfc", "erf_inv", "logistic", "rem", "nextafter", "atan2"]),
     **dict.fromkeys(["shift_left", "shift_right_logical", "shift_right_arithmetic"]),
-    **dict.fromkeys(["bitcast_convert_type", "reduce_precision", "atan2"]),
+    **dict.fromkeys(["round", "reduce_precision"], lambda x: None if x else x),
+    **{"bitcast_convert_type": None, "complex": lambda x, y: x + 1j * y},
     **{x: getattr(np, x) for x in ("add", "abs", "sign", "sqrt", "cbrt", "square", "exp", "exp2")},
     **{x: getattr(np, x) for x in ("expm1", "log", "log1p", "sin", "cos", "tan", "tanh", "pow")},
     **{x: getattr(np, x) for x in ("floor", "ceil", "real", "imag", "conj")},
@@ -116,7 +117,12 @@ def elementwise(equation: Equation, operands: list[Formula]) -> Formula:
         return _folded(equation, numbers)
     if (name in ("mul", "and") and {} in operands) or (name == "div" and a == {}):
         return {}
-    if name == "select_n":
+    constants = [x for x in map(constant, operands) if x is not None]
+    if name in ("max", "min") and len(constants) == 2:  # As in a clip at a traced bound.
+        result = uniform(
+            Coefficient(0, Later(getattr(jnp, f"{name}imum"), *(x.whole for x in constants)))
+        )
+    elif name == "select_n":
         result = _selected(*operands)
     elif name == "convert_element_type":
         result = converted(a, dtype(equation.invars[0]), result_type)
@@ -132,13 +138,15 @@ def elementwise(equation: Equation, operands: list[Formula]) -> Formula:
 
 
 def converted(formula: Formula, old: Any, new: Any) -> Formula:
-    """A change of dtype is taken for rounding, unless that would pass a changed array as it was."""
+    """A change of dtype is taken for rounding, but an array cannot lose digits and stay itself."""
     if old == new or (old == jnp.bool_ and constant(formula) is not None):
         return formula
     if not (jnp.issubdtype(old, jnp.floating) and jnp.issubdtype(new, jnp.floating)):
         return None
-    array = unchanged(formula)
-    return formula if array is None or np.can_cast(dtype(array), new) else None
+    if formula is None:
+        return None
+    lossy = {x for x in formula if is_array(x) and not np.can_cast(dtype(x), new)}
+    return {term: replace(x, rough=True) if term in lossy else x for term, x in formula.items()}
 
 
 def _folded(equation: Equation, numbers: list[Any]) -> Formula:

@@ -27,6 +27,11 @@ class Lag(NamedTuple):
     step: Step | None
 
 
+def keeps(formula: Formula, table: Var) -> bool:
+    """Whether it keeps most of `table`, as new weights do and an update or a gradient does not."""
+    return (formula or {}).get(table, ZERO).known > 0.5
+
+
 def moving(formulas: Mapping[Var, Formula], first: list[Var]) -> list[Var]:
     """The arrays that need a ledger: the `first`, those that move, and those that move them."""
     changed = [x for x, formula in formulas.items() if formula != {x: UNIT}]
@@ -63,10 +68,7 @@ def marked_lag(mark: Mark, top: Flat, results: Mapping[int, Formula], in_order: 
     # The state is returned whole, so a slot lies as far from the stamps as it did before.
     shift = top.outputs.index(stamps) - top.inputs.index(stamps)
     places = [top.inputs.index(x) + shift for x in slots]
-    # New weights keep most of the old ones, which an update or a gradient does not.
-    tables = [
-        i for i, x in results.items() if i not in places and (x or {}).get(table, ZERO).known > 0.5
-    ]
+    tables = [i for i, x in results.items() if i not in places and keeps(x, table)]
     tables = [top.inputs.index(table)] if in_order else tables
     positions = tables + places
     if len(tables) != 1 or not results.keys() >= set(positions):

@@ -72,12 +72,14 @@ def step_of(formulas: Mapping[Var, Formula], numbers: Mapping[Var, int]) -> Step
     terms: dict[Feature, Any] = {}
     for var, formula in formulas.items():
         step[numbers[var]] = {}
-        for term, coefficient in ({None: None} if formula is None else formula).items():
+        if formula is None:
+            return None
+        for term, coefficient in formula.items():
             kind, arrays = _parts(term)
             if not numbers.keys() >= set(arrays):
                 return None
             feature = Feature(kind, tuple(numbers[x] for x in arrays))
-            if terms.setdefault(feature, term) != term:
+            if terms.setdefault(feature, term) != term or (term is var and coefficient.rough):
                 return None
             if kind == "peak" and (term.u is not var or formula != {term: UNIT}):
                 return None

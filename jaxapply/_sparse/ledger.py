@@ -118,7 +118,7 @@ def current(layout: Layout, rows: Sequence[Array], entries: Sequence[Array]) -> 
         m, v, *u = (old[j] for j in feature.arrays)
         c, d, e = (at("note", feature, k) for k in range(3))
         divisor = jnp.sqrt(c * (jnp.maximum(u[0], at("note", feature, 3) * v) if u else v) + d) + e
-        inverse = 1 / jnp.where(divisor == 0, 1, divisor)
+        inverse = jnp.where(divisor > 0, 1 / divisor, 0)
         z = (jnp.sqrt(jnp.abs(d)) + e) * inverse
         y = 2 * z - 1
         return m * inverse * (first + z * reduce(lambda x, term: x * y + term, others[::-1]))
@@ -132,7 +132,8 @@ def current(layout: Layout, rows: Sequence[Array], entries: Sequence[Array]) -> 
         others = (part(i, x) for x in features if x != array(i))
         return whole * old[i] + sum(others, (share - whole + lost) * old[i])
 
-    return [new(*row) for row in layout.rows]
+    # A weight of -inf, which bans an item, or a slot that has overflowed stays as it is.
+    return [jnp.where(jnp.isfinite(old[i]), new(i, x), old[i]) for i, x in layout.rows]
 
 
 def recorded(

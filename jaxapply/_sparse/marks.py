@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend import core
 
 from .._core.rounding import Seed
-from .._jaxpr import Equation, Flat, Var, inner_jaxprs, shape
+from .._jaxpr import Equation, Var, inner_jaxprs
 from .layout import Layout
 from .ledger import Book, current, emptied, swept
 
@@ -67,11 +67,6 @@ class Mark(NamedTuple):
     arrays: list[Var]
     book: list[Var]
     settles: bool
-
-    def only_reads(self, step: Flat) -> bool:
-        """Whether the step returns nothing that could be a new value of the table."""
-        alike = (x for x in step.outputs if shape(x) == shape(self.arrays[0]))
-        return not self.settles and all(x in step.inputs for x in alike)
 
 
 def mark(equation: Equation, operands: Sequence[Var]) -> Mark | None:

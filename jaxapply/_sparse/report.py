@@ -43,20 +43,34 @@ _TEXTS = {
         "Put all that changes the table inside `catch_up`, and return the table and its state "
         "once each. A scan of steps can also carry an average of the weights",
     ),
-    "shares": ("{} has two states of `catch_up` for it", "Give each table one state"),
+    "shares": (
+        "{} has a second state of `catch_up` for it, or joins it with another such table",
+        "Give each table one state, and look up the rows of each before you join them",
+    ),
+    "sums": (
+        "{} gathers its gradient in a way that is not a plain sum",
+        "Add up the gradients in a `scan`, or a `fori_loop` of fixed length, and divide afterwards",
+    ),
+    "cond": (
+        "{} takes all of it into a branch",
+        "Look up its rows before the `cond`, and keep prints and other callbacks out of a branch "
+        "that updates it",
+    ),
     "hides": (
         "{} hides its lookup, or does not pick its rows by their first axis",
         "Look up whole rows of one table, as in `table[ids]`, with a batch of a fixed size. Put "
         "`sparse` inside any `vmap`, `shard_map` or `pmap` of the step",
     ),
 }
+_LOOKUPS = "gather", "dynamic_slice"
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]))
 
 
 def cause(graph: Graph, obstacle: Obstacle) -> tuple[str, str]:
     """What stands in the way and where, and a remedy."""
-    text, remedy = _TEXTS[obstacle.kind]
-    if (equation := obstacle.equation) is None:
+    kind, equation = obstacle
+    text, remedy = _TEXTS["cond" if equation and equation.primitive.name == "cond" else kind]
+    if equation is None:
         return text.format("the step"), remedy
     calls = graph.callers.get(equation.outvars[0], ()) if equation.outvars else ()
     places = (source_info_util.summarize(x.source_info, 100) for x in (equation, *calls))
@@ -69,7 +83,8 @@ def dense_tables(plan: Plan, name: Callable[[Var], str]) -> str:
     """The tables that would gain from running on rows but cannot, or an empty text."""
     obstacles: dict[Var, Obstacle] = {}
     for starts, gradient, obstacle in _dense_gradients(plan):
-        if (table := _table(plan.graph, starts, gradient)) is not None:
+        table = _table(plan.graph, starts, gradient)
+        if table is not None and (obstacle.kind != "hides" or _is_trained_densely(plan, table)):
             obstacles.setdefault(table, obstacle)
     tables = defaultdict(list)
     for table, obstacle in obstacles.items():
@@ -80,16 +95,22 @@ def dense_tables(plan: Plan, name: Callable[[Var], str]) -> str:
     )
 
 
+def _is_trained_densely(plan: Plan, table: Var) -> bool:
+    """Unlike a batch of inputs, or a table on rows whose activations are picked from."""
+    carried = (x for loop in plan.loops for x in loop.carries if x in plan.on_rows)
+    on_rows = table in plan.on_rows or table in map(plan.graph.origin, carried)
+    endings = (shape(x)[-len(shape(table)) :] for x in plan.graph.top.outputs)
+    return not on_rows and shape(table) in endings
+
+
 def _dense_gradients(plan: Plan) -> Iterator[tuple[list[Var], Var, Obstacle]]:
     """Each large gradient of a few rows that is built whole, with where to look for its table."""
     graph = plan.graph
     equations = [x for scope in (graph.top, *(x.body for x in plan.loops)) for x in scope.equations]
 
     def looked_up(gradient: Var) -> list[Var]:
-        lookups = (
-            x.invars[0] for x in equations if x.primitive.name in ("gather", "dynamic_slice")
-        )
-        return [x for x in lookups if shape(x) == shape(gradient)]
+        tables = (x.invars[0] for x in equations if x.primitive.name in _LOOKUPS)
+        return [x for x in tables if shape(x) == shape(gradient)[-len(shape(x)) :]]
 
     for head, family in plan.families.items():
         if family.gradients and family.gains and (obstacle := plan.obstacle(head)):
@@ -99,11 +120,8 @@ def _dense_gradients(plan: Plan) -> Iterator[tuple[list[Var], Var, Obstacle]]:
     for outer in (x for x in equations if x not in graph.loops):
         for inner in filter(_is_sparse_sum, nested([outer])):
             if inner is not outer or inner.outvars[0] not in plan.derived:
-                starts = [
-                    *looked_up(inner.outvars[0]),
-                    *outer.invars[: None if inner is not outer else 1],
-                ]
-                yield starts, inner.outvars[0], Obstacle("hides", outer)
+                read, operands = looked_up(inner.outvars[0]), outer.invars * (inner is not outer)
+                yield read + operands, [*read, inner.outvars[0]][0], Obstacle("hides", outer)
 
 
 def _is_sparse_sum(equation: Equation) -> bool:
@@ -128,7 +146,7 @@ def _table(graph: Graph, starts: Iterable[Var], gradient: Var) -> Var | None:
 
     def earlier(var: Var) -> list[Var]:
         made = graph.maker.get(var)
-        mixes = made and made.primitive.name in ("dot_general", "conv_general_dilated")
+        mixes = made and made.primitive.name in ("dot_general", "conv_general_dilated", *_LOOKUPS)
         return large(made.invars) if made and not mixes else []
 
     found = [x for x in reachable(large(starts), earlier) if x in graph.top.inputs]

@@ -39,8 +39,6 @@ def run(
             values.fall_behind(lag, book_of(book))
             stepping |= {mark.book[0]: lag} if lag.step else {}
             continue
-        if mark.only_reads(top):  # The caller goes on with the arrays and the book that it has.
-            replaced |= dict(zip(mark.arrays + mark.book, arrays + book, strict=True))
         new = jax.tree.leaves(settled(mark.layout, arrays, book_of(book)))
         values.known.update(zip(mark.arrays + mark.book, new, strict=True))
     values.execute(top)

@@ -237,8 +237,10 @@ class Talls:
             return False
         totals = {carry}
         for equation in loop.body.equations:
-            if used := [x for x in equation.invars if x in totals]:
-                if len(used) > 1 or equation.primitive.name not in _SUMS:
+            name, used = equation.primitive.name, [x in totals for x in equation.invars]
+            if any(used):
+                adds = sum(used) == 1 and (name in _SUMS or (name == "sub" and used[0]))
+                if not adds and not (name == "select_n" and all(used[1:]) and not used[0]):
                     return False
                 totals.update(equation.outvars)
         return sum(x in totals for x in loop.body.outputs) == 1 and dtype(carry) != np.bool_

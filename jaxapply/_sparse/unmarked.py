@@ -1,4 +1,4 @@
-"""Finds the tables of a `catch_up` whose state a step is given, but does not update or settle."""
+"""Finds the tables of a `catch_up` whose state a step is given, but does not plainly update."""
 
 from typing import Any
 
@@ -18,31 +18,37 @@ def given_heights(arguments: Any) -> set[int]:
     return {len(x.book.stamps) for state in states for x in accounts("sparse", state)}
 
 
-def mark_given(graph: Graph, arguments: Any) -> None:
+def mark_given(graph: Graph, arguments: Any) -> list[Mark]:
     """Adds a mark for each. `arguments` has the graph's inputs in place of its arrays."""
-    leaves = jax.tree.leaves_with_path(arguments, is_state)
-    arrays = {x: words(path) for path, x in leaves if isinstance(x, core.Var)}
+    leaves, before = jax.tree.leaves_with_path(arguments, is_state), len(graph.marks)
+    arrays = {x: _unboxed(path) for path, x in leaves if isinstance(x, core.Var)}
     used = {x for equation in graph.top.equations for x in equation.invars}
     marked = {x.arrays[0] for x in graph.marks.values()}
     for state in (x for _, x in leaves if is_state(x)):
-        slots = jax.tree.leaves(state.inner)
         for path, layout, places, book in accounts("sparse", state):
-            parts, ending = jax.tree.leaves(book), words(path)
-            if book.stamps in graph.marks or shape(book.age) or not used.isdisjoint(parts):
+            parts, slots = jax.tree.leaves(book), [jax.tree.leaves(state.inner)[i] for i in places]
+            # A step that reads the book is written by hand, unless its update is in disguise.
+            reads = not used.isdisjoint(parts)
+            if book.stamps in graph.marks or shape(book.age) or (reads and not graph.is_disguised):
                 continue
-            fitting = [
-                x
-                for x, own in arrays.items()
-                if ends_with(own, ending)
-                and shape(x)[:1] == shape(book.stamps)
-                and all(shape(slots[i]) == shape(x) for i in places)
-            ]
-            tables = [x for x in fitting if x not in marked] or fitting
-            if used.isdisjoint(tables):
+            alike = [x for x in arrays if shape(x)[:1] == shape(book.stamps)]
+            alike = [x for x in alike if all(shape(x) == shape(slot) for slot in slots)]
+            named = [x for x in alike if ends_with(arrays[x], _unboxed(path))]
+            tables = [x for x in named if x not in marked] or named
+            if used.isdisjoint(tables or set(alike) - marked):
                 continue
-            if len(tables) > 1:
-                wanted = "call `ja.settle(params, opt_state)` to say which table a state belongs to"
+            if len(tables) != 1:
                 found = f"{len(tables)} arguments that could be `params{keystr(path)}`"
-                raise ValueError(checks.must("sparse", "step", wanted, found))
-            arrays_of = [*tables, *(slots[i] for i in places)]
-            graph.marks[book.stamps] = Mark(layout, arrays_of, parts, settles=False)
+                raise unsettled("say which table a state belongs to", found)
+            graph.marks[book.stamps] = Mark(layout, tables + slots, parts, settles=reads)
+    return [*graph.marks.values()][before:]
+
+
+def unsettled(purpose: str, found: str) -> ValueError:
+    wanted = f"call `ja.settle(params, opt_state)` to {purpose}"
+    return ValueError(checks.must("sparse", "step", wanted, found))
+
+
+def _unboxed(path: Any) -> tuple[str, ...]:
+    """A path without its last key, if that only opens a Flax variable."""
+    return words(path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path)

@@ -86,6 +86,23 @@ def test_nnx_modules_are_updated_in_place(tx):
     close(train(strictly, ja.catch_up(tx) if tx is ADAMW else tx), train(lambda x: x, tx), 1e-4)
 
 
+def test_nnx_objects_keep_their_identity():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    frozen, model = (nnx.Embed(HEIGHT, WIDTH, rngs=nnx.Rngs(i)) for i in range(2))
+    before, model.dropout = model.embedding[...], nnx.Dropout(0.5)
+
+    @strictly
+    def step(model, frozen, ids):
+        grads = nnx.grad(lambda model: (model(ids) * frozen(ids)).sum())(model)
+        model.embedding[...] -= grads["embedding"][...]
+        model.eval()
+        return model
+
+    assert nnx.jit(lambda model: step(model, frozen, jnp.array([3])))(model) is model
+    close(model.embedding[...], before.at[3].subtract(frozen.embedding[3]))
+    assert model.dropout.deterministic
+
+
 def test_equinox_with_function_leaves():
     tx = ja.lazy(ADAMW)
     layers = eqx.nn.Embedding(HEIGHT, WIDTH, key=KEY), eqx.nn.MLP(WIDTH, 1, 3, 1, key=KEY)

@@ -43,6 +43,20 @@ def test_gradients_added_up_by_a_scan():
     assert_on_rows(accumulating(tx), start(tx), BATCHES[:4])
 
 
+def test_gradients_may_be_subtracted_or_skipped_but_not_averaged():
+    def step(add, table, batches):
+        def body(total, ids):
+            return add(total, jax.grad(lambda x: jnp.sin(x[ids]).sum())(table), ids), None
+
+        return table + jax.lax.scan(body, jnp.zeros_like(table), batches)[0]
+
+    skipping = partial(step, lambda total, grad, ids: jnp.where(ids[0] % 2, total - grad, total))
+    assert_on_rows(skipping, PARAMS["table"], BATCHES[:4])
+    averaging = partial(step, lambda total, grad, _: total + (grad - total) / 2)
+    with pytest.raises(ValueError, match=r"`table` steps densely.* not a plain sum"):
+        jax.eval_shape(strictly(averaging), PARAMS["table"], BATCHES[:4])
+
+
 def test_a_scan_of_such_steps():
     step = scanned(accumulating(ADAMW))
     assert_catches_up(step, start(ADAMW), BATCHES.reshape(10, 3, -1))
@@ -99,6 +113,23 @@ def test_two_optimizers_on_one_table():
         return (params, one, other), value
 
     assert_catches_up(scanned(step), (*start(first), second.init(PARAMS)), BATCHES)
+
+
+@each("tx", [optax.sgd(0.01, 0.9), optax.adam(0.01)], ids=["momentum", "adam"])
+def test_a_banned_row_and_a_slot_that_overflowed_stay_infinite(tx):
+    table = PARAMS["table"].copy()
+    table[1] = -np.inf
+    step = partial(stepper, loss=lambda table, x: (table[x[0]] * x[1]).sum())
+    batches = BATCHES[:6], np.float32([1e25, 1, 1, 1, 1, 1])
+    expected = scanned(step(tx))(start(tx, table), batches)[0][0]
+    close(jax.jit(strictly(scanned(step(tx))))(start(tx, table), batches)[0][0], expected, 1e-4)
+    undecorated, _ = scanned(step(ja.catch_up(tx)))(start(ja.catch_up(tx), table), batches)
+    close(undecorated[0], expected, 1e-4)
+
+
+def test_a_clip_at_a_bound_that_is_injected():
+    tx = optax.inject_hyperparams(lambda x: optax.chain(optax.clip(x), optax.sgd(0.1, 0.5)))(0.1)
+    assert_catches_up(scanned(stepper(tx)), start(tx), BATCHES[:5])
 
 
 def test_a_penalty_on_the_whole_table_is_weight_decay():

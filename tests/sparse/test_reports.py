@@ -63,7 +63,7 @@ DENSE = {
     "dropout": (SGD, dropped_out, "dropped_out.* makes a new array"),
     "joined": (SGD, joined, "joined.* hides its lookup"),
     "transposed": (SGD, transposed, "transposed.* first axis"),
-    "cond with effects": (SGD, branching, "`cond` .*branching"),
+    "cond with effects": (SGD, branching, "`cond` .*branching.* before the `cond`"),
     "lamb": (optax.lamb(0.1), loss, "`reduce_sum` at .*steps.py.*optax.partition"),
     "adam": (optax.adam(0.1), loss, "`mul` at .*steps.py.* does not use.*scan.*catch_up.*lazy"),
 }
@@ -140,6 +140,35 @@ def test_picking_from_activations_is_no_table():
         return 0.9 * weights - jax.grad(loss)(weights)
 
     jax.eval_shape(strictly(step), np.ones((64, HEIGHT)), np.ones((64, 64)), np.arange(64))
+
+
+def test_picking_from_looked_up_rows_is_no_table():
+    def step(table, ids):
+        def loss(table):
+            return jnp.tanh(table[ids])[np.arange(len(ids)), ids[:, 0] % 200].sum()
+
+        return table - jax.grad(loss)(table)
+
+    table, ids = jax.ShapeDtypeStruct((2**15, 64), np.float32), np.zeros((40, 256), np.int32)
+    jax.eval_shape(strictly(step), table, ids)
+
+
+def test_gradients_for_each_example_are_dense():
+    def step(table, ids):
+        return table - jax.vmap(jax.grad(lambda x, i: x[i].std()), (None, 0))(table, ids).mean(0)
+
+    with pytest.raises(ValueError, match=r"`table` steps densely.*`vmap`"):
+        jax.eval_shape(strictly(step), TABLE, BATCHES)
+
+
+@each("wrap", [lambda step: step, scanned], ids=["one step", "scan"])
+def test_a_table_that_is_quantised_is_dense(wrap):
+    def step(table, ids):
+        table -= jax.grad(lambda x: x[ids].sum())(table)
+        return (table * 16).astype(jnp.float8_e4m3fn).astype(jnp.float32) / 16, None
+
+    with pytest.warns(UserWarning, match="steps densely"):
+        close(*(jax.jit(x)(TABLE, BATCHES[:2]) for x in (ja.sparse(wrap(step)), wrap(step))))
 
 
 def test_a_symbolic_batch_size_is_dense():
