@@ -24,6 +24,7 @@ from .._sparse.state import (
     accounts,
     by_path,
     ends_with,
+    is_none,
     is_state,
     states_in,
     with_books,
@@ -77,11 +78,10 @@ def _decaying(tx: Any, weight_decay: Any) -> optax.GradientTransformationExtraAr
             "`optax.adamw`, or put `optax.add_decayed_weights` in `tx`)"
         )
         raise TypeError(checks.must(_OP, "weight_decay", wanted, weight_decay))
+    factors = tx.learning_rate, weight_decay
 
     def update(updates: Tree, state: Any, params: Tree, **extra_args: Any) -> tuple[Tree, Any]:
-        rate, decay = (
-            x(state.count) if callable(x) else x for x in (tx.learning_rate, weight_decay)
-        )
+        rate, decay = (x(state.count) if callable(x) else x for x in factors)
 
         def decayed(step: Any, param: Any) -> Any:
             if step is None:
@@ -91,13 +91,17 @@ def _decaying(tx: Any, weight_decay: Any) -> optax.GradientTransformationExtraAr
             return (step.astype(dtype) - loss).astype(step.dtype)
 
         steps, state = tx.update(updates, state, params, **extra_args)
-        return jax.tree.map(decayed, steps, params, is_leaf=lambda x: x is None), state
+        return jax.tree.map(decayed, steps, params, is_leaf=is_none), state
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
 def _init(tx: Any, params: Tree, inner: Any = None) -> CatchUpState:
-    inner = tx.init(params) if inner is None else _checked(inner, jax.eval_shape(tx.init, params))
+    if inner is None:
+        inner = tx.init(params)
+    elif _form(inner) != (form := _form(jax.eval_shape(tx.init, params))):
+        wanted = f"be the wrapped optimizer's state for `params`, a {form}"
+        raise TypeError(checks.must(_OP, "inner", wanted, _form(inner)))
     if any(map(is_state, jax.tree.leaves(inner, is_state))):
         raise TypeError(checks.must(_OP, "tx", "be wrapped only once", "a `catch_up` already"))
     leaves, structure = jax.tree.flatten(params)
@@ -109,16 +113,9 @@ def _init(tx: Any, params: Tree, inner: Any = None) -> CatchUpState:
     return with_books(inner, tables, books)
 
 
-def _checked(inner: Any, fresh: Any) -> Any:
-    """Compares shapes and not structures, because NNX wraps each array in a variable."""
-
-    def form(state: Any) -> str:
-        return f"{type(state).__name__} of shapes {[np.shape(x) for x in jax.tree.leaves(state)]}"
-
-    if form(inner) != form(fresh):
-        wanted = f"be the wrapped optimizer's state for `params`, a {form(fresh)}"
-        raise TypeError(checks.must(_OP, "inner", wanted, form(inner)))
-    return inner
+def _form(state: Any) -> str:
+    """Has shapes and no structure, because NNX wraps each array in a variable."""
+    return f"{type(state).__name__} of shapes {[np.shape(x) for x in jax.tree.leaves(state)]}"
 
 
 def _update(tx: Any, updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> Any:
@@ -140,25 +137,21 @@ def _update(tx: Any, updates: Tree, state: Any, params: Tree = None, **extra_arg
         own, new, old = (jnp.asarray(x, wide(step.dtype)) for x in (step, new, old))
         return (own + jnp.where(new == old, 0, new - old)).astype(step.dtype)  # Also at infinity.
 
-    steps = jax.tree.map(with_missed, steps, current, params, is_leaf=_is_none)
+    steps = jax.tree.map(with_missed, steps, current, params, is_leaf=is_none)
     return steps, state._replace(inner=inner)
 
 
 def _with_frozen(params: Tree, state: CatchUpState) -> Tree:
     """`apply_gradients` hides frozen parameters, but Optax needs one wherever it has slots."""
-    if not any(map(_is_none, jax.tree.leaves(params, _is_none))):
+    if not any(map(is_none, jax.tree.leaves(params, is_none))):
         return params
     slots = sorted(by_path(state.inner).items(), key=lambda x: len(x[0]))
 
     def stand_in(path: Any, _: Any) -> Any:
         return next((jnp.zeros_like(x) for own, x in slots if ends_with(own, words(path))), None)
 
-    stand_ins = jax.tree.map_with_path(stand_in, state.stamps, is_leaf=_is_none)
-    return jax.tree.map(lambda x, y: y if x is None else x, params, stand_ins, is_leaf=_is_none)
-
-
-def _is_none(x: Any) -> bool:
-    return x is None
+    stand_ins = jax.tree.map_with_path(stand_in, state.stamps, is_leaf=is_none)
+    return jax.tree.map(lambda x, y: y if x is None else x, params, stand_ins, is_leaf=is_none)
 
 
 def _caught_up(op: str, params: Tree, state: CatchUpState, how: Any, only: Any) -> Any:

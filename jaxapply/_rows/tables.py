@@ -40,12 +40,11 @@ def layouts(tx: Any, params: Tree, state: Any) -> dict[int, Layout]:
 
     old = jax.tree.map(unplaced, (params, state))
     plan = Plan(graph_of("catch_up", step, old, {*heights.values()})[2], kept={})
-    paths = [path for path, _ in jax.tree.leaves_with_path(params)]
-    found = {i: _layout(plan, i, len(paths)) for i in heights}
+    found = {i: _layout(plan, i, len(jax.tree.leaves(params))) for i in heights}
     if usable := {i: x for i, x in found.items() if isinstance(x, Layout)}:
         return usable
     tallest = max(heights, key=heights.__getitem__)
-    raise refusal("catch_up", paths[tallest], plan.graph, found[tallest])
+    raise refusal("catch_up", params, tallest, plan.graph, found[tallest])
 
 
 def _tables(params: Tree) -> dict[int, int]:
@@ -56,13 +55,9 @@ def _tables(params: Tree) -> dict[int, int]:
     leaves = enumerate(jax.tree.leaves(params))
     arrays = {i: x for i, x in leaves if _is(x, jnp.floating) and x.ndim and x.size}
     tallest = max(arrays, key=lambda i: arrays[i].shape[0], default=None)
-
-    def is_table(height: int, size: int) -> bool:
-        return size >= 2**15 and height >= max(2048, 8 * size // height)
-
-    return {
-        i: x.shape[0] for i, x in arrays.items() if i == tallest or is_table(x.shape[0], x.size)
-    }
+    narrow = (i for i, x in arrays.items() if x.shape[0] >= max(2048, 8 * x.size // x.shape[0]))
+    large = {i for i in narrow if arrays[i].size >= 2**15}
+    return {i: x.shape[0] for i, x in arrays.items() if i == tallest or i in large}
 
 
 def _layout(plan: Plan, position: int, first_slot: int) -> Any:

@@ -66,13 +66,13 @@ def _is_array(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") or isinstance(leaf, (int, float, complex))
 
 
-def refusal(op: str, path: Any, graph: Graph, obstacle: Obstacle) -> ValueError:
-    """Says why the optimizer cannot run on the rows of the table at `path`, and what to do."""
+def refusal(op: str, params: Tree, position: int, graph: Graph, obstacle: Obstacle) -> ValueError:
+    """Says why the optimizer cannot run on the rows of the table at `position`, and what to do."""
     cause, remedy = report.cause(graph, obstacle)
     if obstacle.kind in ("reads", "makes", "hides"):  # Their usual remedies are for a loss.
         remedy = (
             "Give the table another optimizer with `optax.partition`. If the cause is clipping, "
             "move that to the start of the chain"
         )
-    name = "params" + keystr(path)
+    name = "params" + keystr(jax.tree.leaves_with_path(params)[position][0])
     return ValueError(f"{op}: `tx` cannot run on the rows of `{name}`, because {cause}. {remedy}.")

@@ -13,20 +13,18 @@ from jax.tree_util import keystr
 from .._core import checks
 from .._core.rounding import check_key
 from .._core.types import Tree
-from .._jaxpr import Var, shape
+from .._jaxpr import shape
 from .._sparse.derivative import as_written, with_derivative
 from .._sparse.graph import Graph
 from .._sparse.plan import Plan
 from .._sparse.run import run
-from .._sparse.state import by_path, ends_with, is_state, words
+from .._sparse.state import by_path, ends_with, is_none, is_state
 from .._step import stepped
 from .catching_up import lagging
 from .select import CaughtUpHeights, Rows, selected_from
 from .tracing import graph_of, refusal, spread, with_arrays
 
 _OP = "update_rows"
-_LOSSES = {"value_fn", "obj_fn", "grad_fn"}
-_SPAN_STEPS = {"MultiStepsState", "ApplyEvery", "SAMState", "AccumulationState"}
 
 
 def update_rows(
@@ -63,88 +61,80 @@ def update_rows(
         >>> print(params["table"])
         [ 0. -1.  0. -2.  0.]
     """
-    origins = _origins(params, rows, grads)
+    _check_rows(rows, params, grads)
     check_key(_OP, rounding_key)
-    paths, leaves = zip(*jax.tree.leaves_with_path(params), strict=True)
-    _check_optimizer(opt_state, extra_args, {words(paths[i]): len(leaves[i]) for i in origins})
-    behind = lagging(_OP, params, opt_state).keys()
-    if behind & origins.keys() and not isinstance(rows.heights, CaughtUpHeights):
+    (paths, leaves), origins = zip(*by_path(params).items(), strict=True), by_path(rows.origins)
+    _check_optimizer(opt_state, extra_args, dict(zip(origins, rows.heights, strict=True)))
+    behind = lagging(_OP, params, opt_state)
+    if any(paths[i] in origins for i in behind) and not isinstance(rows.heights, CaughtUpHeights):
         wanted = "come from `select_rows(params, ids, opt_state)` when `tx` uses `catch_up`"
         raise ValueError(checks.must(_OP, "rows", wanted, "stale rows, selected without the state"))
-    moving = by_path(grads).keys() - _without_ledger(opt_state)
-    tables = [i for i in origins if words(paths[i]) in moving]
+    moving = (origins.keys() & by_path(grads).keys()) - _without_ledger(opt_state)
+    tables = [i for i, path in enumerate(paths) if path in moving]
 
     def step(params: Tree, opt_state: Any) -> Any:
-        full = _full_gradients(grads, params, origins)
+        full = jax.tree.map(_full_gradient, grads, params, rows.origins, is_leaf=is_none)
         try:
             new = stepped(tx, full, opt_state, params, rounding_key, extra_args)
         except (TypeError, ValueError):
             _check_shapes(opt_state, jax.eval_shape(tx.init, params))
             raise
-        return *new, *map(by_path(full).get, (words(paths[i]) for i in tables))
+        return *new, *(x for path, x in by_path(full).items() if path in moving)
 
     heights = {len(leaves[i]) for i in (*tables, *behind)}
     jaxpr, arguments, graph = graph_of(_OP, step, (params, opt_state), heights)
     inputs, small = graph.top.inputs, jax.tree.leaves(rows.params)
-    plan = _planned(graph, {inputs[i]: paths[i] for i in tables})
+    plan = _planned(graph, tables, params)
     readers = [(inputs[i], x) for i in tables for x in selected_from(leaves[i], small[i])]
-    sources, selections = [var for var, _ in readers], [x for _, x in readers]
-    lazy = [i for i in tables if i not in behind]
+    lazy = {i: origins[paths[i]] for i in tables if i not in behind}
 
     def on_rows(arguments: Any, selections: Any, _: Any) -> list[Array]:
-        return run(plan, arguments, zip(sources, selections, strict=True))
+        return run(plan, arguments, zip([var for var, _ in readers], selections, strict=True))
 
-    def dense(arguments: Any, _: Any, origins: Any) -> list[Array]:
+    def dense(arguments: Any, _: Any, lazy: Any) -> list[Array]:
         new = as_written(graph, jaxpr, *arguments)[: len(graph.top.outputs)]
-        for table, ids in zip(lazy, origins, strict=True):
-            for i, var in enumerate(graph.top.outputs):
-                if plan.head.get(var) is plan.head[inputs[table]]:
-                    used = spread(new[i], ids, jnp.ones((len(ids), *new[i].shape[1:])))
-                    new[i] = jnp.where(used != 0, new[i], arguments[i])
+        for (table, ids), (i, var) in product(lazy.items(), enumerate(graph.top.outputs)):
+            if plan.head.get(var) is plan.head[inputs[table]]:
+                used = spread(new[i], ids, jnp.ones((len(ids), *new[i].shape[1:])))
+                new[i] = jnp.where(used != 0, new[i], arguments[i])
         return new
 
-    new = with_derivative(on_rows, dense, arguments, selections, [origins[i] for i in lazy])
+    new = with_derivative(on_rows, dense, arguments, [x for _, x in readers], lazy)
     return with_arrays((params, opt_state), new)
 
 
-def _planned(graph: Graph, tables: dict[Var, Any]) -> Plan:
-    """The plan that runs these tables on rows, or a refusal that names the path of one.
+def _planned(graph: Graph, tables: list[int], params: Tree) -> Plan:
+    """The plan that runs the tables at these positions on rows, or a refusal that names one.
 
     Their gradients are the last results of the graph, and are taken out of those here.
     """
-    ties = [(table, graph.top.outputs.pop()) for table in reversed(tables)]
-    pairs = zip(graph.top.outputs, graph.top.inputs, strict=False)
-    plan = Plan(graph, {new: old for new, old in pairs if shape(new) == shape(old)}, ties)
-    for table, path in tables.items():
-        if obstacle := plan.obstacle(plan.head[table]):
-            raise refusal(_OP, path, graph, obstacle)
+    inputs, outputs = graph.top.inputs, graph.top.outputs
+    ties = [(inputs[i], outputs.pop()) for i in reversed(tables)]
+    kept = {new: old for new, old in zip(outputs, inputs, strict=False) if shape(new) == shape(old)}
+    plan = Plan(graph, kept, ties)
+    for i in tables:
+        if obstacle := plan.obstacle(plan.head[inputs[i]]):
+            raise refusal(_OP, params, i, graph, obstacle)
     # Any other leaf that is as tall as a table takes its whole step.
-    heads = {plan.head[x] for x in (*tables, *(lag.arrays[0] for lag in plan.lags[None]))}
+    heads = {plan.head[x[0]] for x in (*ties, *(lag.arrays for lag in plan.lags[None]))}
     plan.on_rows = {x for x in plan.on_rows if plan.head[x] in heads}
     return plan
 
 
-def _full_gradients(grads: Tree, params: Tree, origins: dict[int, Array]) -> Tree:
-    places = {path: (i, x) for i, (path, x) in enumerate(by_path(params).items())}
-
-    def full(path: Any, grad: Any) -> Any:
-        position, param = places[words(path)]
-        if hasattr(grad, "dtype") and grad.dtype.itemsize < jnp.result_type(param).itemsize:
-            grad = grad.astype(jnp.result_type(param))  # The loss saw the rows in half precision.
-        return spread(param, origins[position], jnp.asarray(grad)) if position in origins else grad
-
-    return jax.tree.map_with_path(full, grads)
+def _full_gradient(grad: Any, param: Any, origins: Array | None) -> Any:
+    if hasattr(grad, "dtype") and grad.dtype.itemsize < jnp.result_type(param).itemsize:
+        grad = grad.astype(jnp.result_type(param))  # The loss saw the rows in half precision.
+    return grad if grad is None or origins is None else spread(param, origins, jnp.asarray(grad))
 
 
 def _without_ledger(opt_state: Any) -> set[tuple[str, ...]]:
     """The paths of the parameters that a `catch_up` covers, but that step densely in it."""
     states = filter(is_state, jax.tree.leaves(opt_state, is_state))
-    stamps = (by_path(state.stamps, lambda x: x is None) for state in states)
+    stamps = (by_path(state.stamps, is_none) for state in states)
     return {path for own in stamps for path, x in own.items() if x is None}
 
 
-def _origins(params: Tree, rows: Rows, grads: Tree) -> dict[int, Array]:
-    """The origins of each table by its position in `params`, once the three are seen to match."""
+def _check_rows(rows: Rows, params: Tree, grads: Tree) -> None:
     if not isinstance(rows, Rows):
         raise TypeError(checks.must(_OP, "rows", "come from `select_rows`", type(rows).__name__))
     for path, grad, part in checks.aligned(_OP, "grads", grads, {"rows.params": rows.params})[1]:
@@ -152,35 +142,31 @@ def _origins(params: Tree, rows: Rows, grads: Tree) -> dict[int, Array]:
             wanted = f"be the gradient with respect to `rows.params`, of shape {shape}"
             raise ValueError(checks.must(_OP, "grads" + path, wanted, f"shape {np.shape(grad)}"))
     _, parts = checks.aligned(_OP, "params", params, {"rows.origins": rows.origins})
-    origins, heights = {}, iter(rows.heights)
-    for position, (path, leaf, part) in enumerate(x for x in parts if x[1] is not None):
-        if (origin := part["rows.origins"]) is not None:
-            if len(leaf) != (height := next(heights)):
-                wanted = f"be the full table that `rows` was selected from, with {height} rows"
-                raise ValueError(checks.must(_OP, "params" + path, wanted, f"{len(leaf)} rows"))
-            origins[position] = origin
-    return origins
+    tables = [(path, x) for path, x, part in parts if jax.tree.leaves(part)]
+    for (path, table), height in zip(tables, rows.heights, strict=True):
+        if len(table) != height:
+            wanted = f"be the full table that `rows` was selected from, with {height} rows"
+            raise ValueError(checks.must(_OP, "params" + path, wanted, f"{len(table)} rows"))
 
 
 def _check_optimizer(opt_state: Any, extra_args: Any, heights: dict[tuple[str, ...], int]) -> None:
     """Refuses what would be wrong for the tables of these `heights`, though no trace shows it."""
-    for name in extra_args.keys() & _LOSSES if heights else ():
+    for name in extra_args.keys() & {"value_fn", "obj_fn", "grad_fn"} if heights else ():
         wanted = "be left out, since the loss of `rows` does not fit the full tables (use `sparse`)"
         raise ValueError(checks.must(_OP, name, wanted, "a function"))
-    for path, node in jax.tree.leaves_with_path(opt_state, lambda x: _name(x) in _SPAN_STEPS):
-        pairs = product(by_path(node).items() if _name(node) in _SPAN_STEPS else (), heights)
-        if any(
-            ends_with(own, x) and np.shape(slot)[:1] == (heights[x],) for (own, slot), x in pairs
-        ):
+    for path, node in jax.tree.leaves_with_path(opt_state, _spans_steps):
+        pairs = product(by_path(node).items() if _spans_steps(node) else (), heights.items())
+        if any(ends_with(own, x) and np.shape(slot)[:1] == (n,) for (own, slot), (x, n) in pairs):
+            name, found = "opt_state" + keystr(path), type(node).__name__
             wanted = (
                 "finish each step in one call, since the next batch has other rows (select once "
                 "for all the micro-batches, or accumulate their gradients under `sparse`)"
             )
-            raise ValueError(checks.must(_OP, "opt_state" + keystr(path), wanted, _name(node)))
+            raise ValueError(checks.must(_OP, name, wanted, found))
 
 
-def _name(node: Any) -> str:
-    return type(node).__name__
+def _spans_steps(node: Any) -> bool:
+    return type(node).__name__ in ("MultiStepsState", "ApplyEvery", "SAMState", "AccumulationState")
 
 
 def _check_shapes(opt_state: Any, fresh: Any) -> None:
