@@ -1,6 +1,7 @@
 """Which equations a loop can compute. Whatever is not listed here stays in XLA."""
 
 import math
+from functools import cache
 
 from jax import lax
 from jax.extend.core import primitives
@@ -13,11 +14,12 @@ _PARAMETERS = {"y", "axes", "dimensions", "start_indices", "limit_indices", "str
 _PARAMETERS |= {"broadcast_dimensions", "new_dtype", "weak_type", "sharding", "out_sharding"}
 _PARAMETERS |= {"out_dtype", "dtype", "dimension", "new_sizes"}
 WIDEST = 4096  # A loop's running sums would lose accuracy on a longer row or bag.
+_name = cache(str)  # NumPy is slow to name a dtype.
 
 
 def dtype(var: Var) -> str:
     """The name of its dtype. A token has none."""
-    return str(getattr(var.aval, "dtype", None))
+    return _name(getattr(var.aval, "dtype", None))
 
 
 def width(var: Var) -> int:

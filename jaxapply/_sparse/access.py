@@ -47,6 +47,10 @@ class Access:
         """From the values of its `operands`, the rows that it names, or -1 for none."""
         raise NotImplementedError
 
+    def covers(self, write: "Access") -> bool:
+        """Whether this lookup names all the rows that `write` does, each by the same index."""
+        return False
+
     def read(self, rows: Array, ids: Array, operands: Sequence[Any]) -> Array:
         """Its result, from one row for each of its ids."""
         raise NotImplementedError
@@ -78,7 +82,8 @@ class _Indexed(Access):
         # Without a check of the bounds, XLA clamps an index to read and drops it to write.
         mode = self.params["mode"]
         self.clamps = mode == Mode.CLIP or (mode == Mode.PROMISE_IN_BOUNDS and not self.writes)
-        self.unique = self.whole_rows and self.params["unique_indices"] and not self.clamps
+        promised = self.writes and self.params["unique_indices"]
+        self.unique = promised and self.whole_rows and not self.clamps
 
     def ids(self, operands: Sequence[Any], table: Any) -> Array:
         columns = [*jnp.unstack(_as_int32(whole(operands[0], table)), axis=-1)]
@@ -88,6 +93,14 @@ class _Indexed(Access):
         for column in columns if self.whole_rows else ():  # As under `vmap`, where they are zeros.
             ids = jnp.where(column == 0, ids, -1)
         return narrow(ids, self.height)
+
+    def covers(self, write: Access) -> bool:
+        if type(write) is not _Indexed or not (
+            write.writes and write.whole_rows and self.whole_rows
+        ):
+            return False
+        same = all(getattr(self, x) == getattr(write, x) for x in ("height", "axes"))
+        return same and write.operands[0] is self.operands[0] and self.clamps >= write.clamps
 
     def _on(self, rows: Array, places: Array, indices: Array, *updates: Array) -> Array:
         indices = _as_int32(indices).at[..., self.axes.index(0)].set(places)

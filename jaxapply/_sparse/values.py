@@ -15,7 +15,7 @@ from .._jaxpr import Equation, Var, bind, dtype, reachable, shape
 from .._native import fuse
 from . import idle, ledger, rules
 from .access import Access
-from .devices import Picked, whole
+from .devices import Picked, is_explicit, whole
 from .lags import Lag
 from .ledger import Book
 from .plan import Plan
@@ -25,7 +25,8 @@ class Values:
     """What one trace has computed of a plan.
 
     Attributes:
-        known: The value of a variable, its rows at a `Picked`, and the `Picked` of some accesses.
+        known: The value of a variable, its rows at a `Picked`, the `Picked` of some accesses, and
+            the places there of a gradient that shares its lookup's rows.
         behind: For an array that catches up when it is read, its lag and its book.
         readers: What has been read from each family, and must be before its rows are overwritten.
     """
@@ -86,7 +87,8 @@ class Values:
         how = self._how(var)
         if isinstance(how, Access):
             old = how.source and self.known[how.source, picked]
-            return how.write(old, picked.places[how], [*map(self.value, how.operands)], picked)
+            places = self.known.get((picked, how), picked.places.get(how))
+            return how.write(old, places, [*map(self.value, how.operands)], picked)
         # A half-precision row would lose its missed steps if it were rounded before it is widened.
         source = how.invars[0] if how and how.primitive.name == "convert_element_type" else var
         if source in self.behind:
@@ -115,10 +117,20 @@ class Values:
     def pick(self, variables: Sequence[Var], *others: Access) -> Picked:
         """The distinct rows that were written on the way to `variables`, or that `others` name."""
         accesses, table = (*self.plan.written(variables), *others), self.head(variables).aval
-        if (key := (frozenset(accesses), table)) not in self.known:
-            ids = {x: x.ids([*map(self.value, x.operands)], table) for x in accesses}
-            self.known[key] = _picked(table, ids)
-        return self.known[key]
+        # A gradient takes the rows of its lookup, if those have just caught up.
+        lookups = [x for x in self.plan.reads.values() if x and x.source in self.behind]
+        owners = {x: next((y for y in lookups if y.covers(x)), x) for x in accesses}
+
+        def ids(x: Access) -> Array:
+            return x.ids([*map(self.value, x.operands)], table)
+
+        if (key := (frozenset(owners.values()), table)) not in self.known:
+            self.known[key] = _picked(table, {x: ids(x) for x in owners.values()})
+        picked = self.known[key]
+        for x, owner in owners.items():
+            if x is not owner:
+                self.known[picked, x] = jnp.where(ids(x) < 0, -1, picked.places[owner])
+        return picked
 
     def read(self, equation: Equation) -> Array:
         """The result of a lookup, or of a reduction over all the rows."""
@@ -135,6 +147,8 @@ class Values:
         picked = self.pick([var], lookup) if once else Picked(head.aval, ids.ravel())
         rows = self._visited(var, picked)
         self.readers[head] += (rows,)
+        if var in self.behind and not is_explicit(head):
+            self.known[var, picked] = rows
         if picked.places:
             rows = take_or_zero(rows, picked.places[lookup].ravel())
         return lookup.read(rows, ids, operands)

@@ -1,5 +1,7 @@
 """Every way to use a few rows gives the dense results, with no scratch as tall as the table."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -66,6 +68,14 @@ LOOKUPS = {
 @each("name", LOOKUPS)
 def test_lookups_with_ids_of_any_value(name):
     assert_on_rows(through(LOOKUPS[name]), start(TX, TABLE), WILD)
+
+
+@each("options", [{}, {"mode": "fill"}, {"mode": "clip"}, {"unique_indices": True}], ids=str)
+def test_rows_that_catch_up_with_ids_of_any_value(options):
+    tx, batches = optax.sgd(0.1, 0.9), np.stack([WILD[1:5], WILD[4:8], WILD[1:5]])
+    step = stepper(tx, lambda x, ids: jnp.sin(x.at[ids].get(fill_value=1.0, **options)).sum())
+    train, state = partial(jax.lax.scan, step), start(tx, TABLE)
+    close(jax.jit(strictly(train))(state, batches), train(state, batches))
 
 
 @each("dtype", ["int8", "uint8", "int16", "uint32", "int64", "uint64"])
