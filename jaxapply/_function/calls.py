@@ -1,5 +1,6 @@
 """`function`: tells a call's arrays from its variables and objects, and finds its program."""
 
+import copy
 import dataclasses
 import enum
 import inspect
@@ -17,6 +18,7 @@ from jax.tree_util import tree_flatten
 from .._ref.atomic import Atomic
 from .._ref.cell import SCOPE, Traced
 from .._ref.variable import Ref
+from .bindings import Bindings
 from .program import Program, WrongGuess, may_donate, spread
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -45,7 +47,7 @@ def function(fun: Any = None, /, **options: Any) -> Any:
         >>> print(add(1), add(2), total.value())
         2 6 3
     """
-    return partial(function, **options) if fun is None else Function(fun, dict(options))
+    return partial(function, **options) if fun is None else Function(fun, options)
 
 
 @jax.tree_util.register_static
@@ -85,9 +87,12 @@ class Function:
     nothing and names a `Program`. So JAX decides which arrays and settings need a new trace.
     """
 
+    __slots__ = "__dict__", "__weakref__", "_planners"  # `Bindings` must not search the planners.
+
     def __init__(self, fun: Callable[..., Any], options: dict[str, Any]) -> None:
         jax.jit(fun, **options)  # It refuses bad options.
         update_wrapper(self, fun, updated=())
+        self._given, options = options, dict(options)
         self._static, self._donated = (_chosen(fun, options, x) for x in ("static", "donate"))
         self._fun, self._options, self._planners = fun, options, dict[Any, Any]()
 
@@ -96,6 +101,11 @@ class Function:
 
     def __reduce__(self) -> str:
         return vars(self)["__qualname__"]  # By name, like any function.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Function":
+        """The copy of an object that holds its own compiled method updates the copy's `Ref`s."""
+        fun = copy.deepcopy(self._fun, memo)
+        return self if fun is self._fun else Function(fun, self._given)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
@@ -122,10 +132,11 @@ class Function:
             else:
                 parts.append(x if type(x) is _Static else _static(x) if _is_value(x) else id(x))
         key = structure, *parts
-        if (planner := self._planners.get(key, ...)) is ...:
+        planner = self._planners.get(key, ...)
+        if planner is ... or (planner and self._is_stale(planner[2], leaves)):
             planner = self._planners[key] = self._planner(key, leaves, *marked)
         if planner:
-            plan, programs = planner
+            plan, programs, _ = planner
             if (
                 len(programs) == 1
                 and programs[0].is_safe
@@ -149,6 +160,9 @@ class Function:
                 if len(set(cells)) == len(cells):
                     return program.chosen(method, cells, arrays)
         return self._call(method, args, kwargs, shared=False)
+
+    def _is_stale(self, bindings: list[Bindings], leaves: list[Any]) -> bool:
+        return any(not x.hold((self._fun, leaves)) for x in bindings)
 
     def _planner(self, key: Any, leaves: list[Any], args: Any, kwargs: Any) -> Any:
         (structure, *parts), fun, planners = key, self._fun, self._planners
@@ -174,6 +188,8 @@ class Function:
             id(x): watch(x) for x, part in zip(leaves, parts, strict=True) if type(part) is int
         }
         programs: list[Program] = []
+        bindings: list[Bindings] = []
+        values = [x if type(y) is _Static else None for x, y in zip(leaves, parts, strict=True)]
 
         def plan(*arrays: Any) -> _Found:
             refs = {i: _stand_in(*x) for i, x in enumerate(parts) if type(x) is tuple}
@@ -190,10 +206,14 @@ class Function:
             with Atomic((), at_once=_untraced):
                 program = Program(flat, arrays, [x._cell for x in refs.values()], options)
             alive.update({id(x): watch(x) for x in (cell.owner() for cell in program.captured)})
+            objects = [alive[x]() if type(x) is int else values[i] for i, x in enumerate(parts)]
+            # Each program that captures the same cells would have the same bindings.
+            if program.captured and all(x.captured != program.captured for x in programs):
+                bindings.append(Bindings((fun, objects), {*program.captured}))
             programs.append(program)
             return _Found(programs.index(program))
 
-        return jax.jit(plan), programs
+        return jax.jit(plan), programs, bindings
 
 
 @contextmanager

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.core import Tracer
 from jax.extend import core
@@ -33,11 +32,12 @@ class WrongGuess(Exception):
 class Scope:
     """One trace, in which a `jax.Ref` stands for each cell, so that loops and branches can write.
 
-    `used` lists the cells from outside, and `made` those that last for one call.
+    `used` lists the cells from outside, and `made` those that last for one call. `zero` is a
+    tracer, so that not even `ensure_compile_time_eval` takes a reference for a constant.
     """
 
-    def __init__(self, passed: Sequence[Cell]) -> None:
-        self.outer = core.find_top_trace(())
+    def __init__(self, passed: Sequence[Cell], zero: Array) -> None:
+        self.outer, self.zero = core.find_top_trace(()), zero
         self.used, self.made, self.written = [*passed], list[Cell](), set[Cell]()
         self.references: dict[Cell, Any] = {}
 
@@ -46,7 +46,7 @@ class Scope:
         if cell not in self.references:
             explicit = cell.type.sharding if cell.type.sharding.mesh.explicit_axes else None
             with core.set_current_trace(self.outer):
-                zeros = jnp.zeros(cell.shape, cell.dtype, out_sharding=explicit)
+                zeros = jax.lax.full(cell.shape, self.zero, cell.dtype, sharding=explicit)
                 self.references[cell] = _new_reference(zeros)
             self.used += [cell] * (cell not in self.used)
         return self.references[cell]
@@ -73,7 +73,7 @@ class Program:
     def __init__(
         self, fun: Callable[..., Any], arrays: Any, passed: list[Cell], options: dict[str, Any]
     ) -> None:
-        jax.make_jaxpr(lambda: self._trace(fun, arrays, Scope(passed)))()
+        jax.make_jaxpr(lambda zero: self._trace(fun, arrays, Scope(passed, zero)))(False)
         self.captured, self.may_fail = self.cells[len(passed) :], _calls_out(self.jaxpr)
         self.is_safe, self.inlines = False, not {"in_shardings", "out_shardings"} & set(options)
         kept = [self.cells[i].sharding for i in self.written]

@@ -31,6 +31,11 @@ _COPIED = (
     "be lost; compile with `jaxapply.function` (`ja.function`) in place of `jax.jit`, and let the "
     "functions inside that close over the `Ref`"
 )
+LENT = (
+    "Ref: this one is a copy that JAX rebuilt from another's leaf, as for an argument of a "
+    "`custom_jvp` or `custom_vjp`, so its update would be lost; close over the `Ref` to update it, "
+    "or make a copy of your own with `copy.deepcopy`"
+)
 ESCAPED = (
     "Ref: one that is made inside `jaxapply.function` lasts for one call, and cannot be kept; "
     "make it before the call, or return it"
@@ -46,11 +51,13 @@ class Cell(checks.InPlace):
         sharding: What updates must keep, or None on one device.
         owner: A weak reference to the `Ref`.
         identify: Called when code asks which `Ref` this is. A trace's stand-in raises there.
+        lender: For a copy that JAX made of an argument, something true until that call ends.
     """
 
     owner: Callable[[], Any]
     type: Any
     identify: Callable[[], Any] = tuple
+    lender: Callable[[], Any] = tuple
 
     def __init__(self, array: Any) -> None:
         self.array = array

@@ -16,7 +16,7 @@ from jax.core import Tracer
 from .._core.call import Step
 from .._native import eager
 from .atomic import Atomic
-from .cell import Cell, Traced, staged
+from .cell import LENT, Cell, Traced, staged
 
 _array, _turn, _lock = map(attrgetter, ("array", "turn", "lock"))
 
@@ -28,6 +28,9 @@ def turn_of(cells: Iterable[Cell]) -> Atomic:
 
 def donating(jitted: Step, written: list[Cell], read: list[Cell], operands: Any) -> list[Array]:
     """Lets `jitted` overwrite the arrays. Returns all of its results."""
+    for cell in written:
+        if cell.lender():
+            raise TypeError(LENT)
     for x in operands if written else ():
         if hasattr(x, "block_until_ready"):  # If computing it fails, it would spoil the new values.
             x.block_until_ready()

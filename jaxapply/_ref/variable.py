@@ -53,10 +53,14 @@ class Slices(Protocol):
 
 @dataclass(frozen=True)
 class _Origin:
-    """Carries labels, and the trace that flattened a `Ref`, without telling structures apart."""
+    """Carries a flattened `Ref`'s labels, trace and leaf, without telling structures apart."""
 
     labels: dict[str, Any] = field(compare=False, repr=False)
     trace: Any = field(compare=False, repr=False)
+    leaf: Callable[[], Any] = field(default=tuple, compare=False, repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Origin, (self.labels, None)
 
 
 class _Scatter(Protocol):
@@ -248,7 +252,8 @@ class Ref(Operators):
         leaf = self._cell.leaf()
         copied = type(self._cell) is Traced and leaf is self._cell.array and not self._cell.home
         here = trace_state() if SCOPE.value and not copied else None
-        return (leaf,), _Origin(self._labels(), here)
+        watched = weakref.ref(leaf) if isinstance(leaf, Array) else tuple
+        return (leaf,), _Origin(self._labels(), here, watched)
 
     @classmethod
     def tree_unflatten(cls, origin: _Origin, children: tuple[Any]) -> Self:
@@ -257,6 +262,9 @@ class Ref(Operators):
             leaf = checks.array("Ref", "value", leaf)
             real = eager() and not isinstance(leaf, Tracer)
             ref._hold(Cell(owned(leaf)) if real else Traced(jnp.asarray(leaf), origin.trace))
+            if children[0] is origin.leaf():
+                # `jax.tree.map` drops the structure as it returns, but a call in progress holds it.
+                ref._cell.lender = weakref.ref(origin)
         else:
             ref._hold(Traced(leaf))
         if not isinstance(leaf, Tracer):  # A trace is reused for `Ref`s with other labels.

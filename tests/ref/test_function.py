@@ -1,5 +1,6 @@
 """`function`: how it finds `Ref`s, its options, and when it traces."""
 
+import copy
 import dataclasses
 import gc
 import pickle
@@ -273,3 +274,43 @@ def test_updates_are_native_and_need_no_scratch(sparse, loop):
     use = program.memory_analysis()
     assert use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes < LITTLE
     assert "jaxapply_" in program.as_text()
+
+
+@each("way", ["x", "x.ref", "x.inner", "x.inner['a'][0]", "x.bound.keywords['ref']"])
+@each("passed", [False, True])
+def test_a_function_follows_a_name_that_is_bound_anew(way, passed):
+    def made(value):
+        inner, bound = {"a": [ja.Ref(value)]}, partial(dict, ref=ja.Ref(value))
+        return SimpleNamespace(ref=ja.Ref(value), inner=inner, bound=bound)
+
+    def refs(x):
+        return [x.ref, x.inner["a"][0], x.bound()["ref"]]
+
+    names = {"x": made(0), "new": made(10), "refs": refs}
+    names["x"].cycle = names["x"]
+    add = eval(f"lambda {'x' * passed}: sum(r.assign_add(1) for r in refs(x))", names)
+    step, traces = counted(add)
+    old = refs(names["x"])
+    assert [step(*[names["x"]] * passed) for _ in range(3)] == [3, 6, 9]
+    exec(f"{way} = new{way[1:]}", names)
+    expected = sum(int(x) + 1 for x in refs(names["x"]))
+    assert [step(*[names["x"]] * passed) for _ in range(2)] == [expected, expected + 3]
+    assert sum(x == 3 for x in old) == (3 if way == "x" else 1) and len(traces) == 2
+
+
+def test_a_function_follows_a_variable_of_its_closure_through_another_function():
+    old = ref = ja.Ref(0)
+    inner = ja.function(lambda: ref.assign_add(1).value())
+    outer = ja.function(lambda: inner())
+    assert [outer(), outer()] == [1, 2]
+    ref = ja.Ref(10)
+    assert [outer(), inner(), old] == [11, 12, 2]
+
+
+def test_a_deep_copy_updates_its_own_refs():
+    first = Counter()
+    first.step = ja.function(first.repeat, static_argnums=0)
+    first.step(1)
+    second = copy.deepcopy(first)
+    second.step(2)
+    assert (first.total, second.total) == (1, 3)

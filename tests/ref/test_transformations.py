@@ -1,5 +1,7 @@
 """`Ref`s under JAX's control flow, transformations and pytree functions."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -185,3 +187,44 @@ def test_reads_inside_a_function_are_snapshots():
 def test_flattening_copies_once_between_updates():
     ref = ja.Ref(np.zeros(4))
     assert jax.tree.leaves(ref)[0] is jax.tree.leaves(ref)[0]
+
+
+@each("wrap", [lambda f: f, jax.grad, ja.function])
+@each("kind", [jax.custom_jvp, jax.custom_vjp])
+def test_a_custom_rule_may_read_its_argument_but_not_update_that_copy(kind, wrap):
+    def custom(body):
+        f = kind(body)
+        if kind is jax.custom_jvp:
+            f.defjvp(lambda primals, tangents: (f(*primals), 3 * tangents[0]))
+        else:
+            f.defvjp(lambda *x: (f(*x), None), lambda _, g: (3 * g, None))
+        return wrap(lambda x: f(x, ref))
+
+    ref = ja.Ref(3.0)
+    assert custom(lambda x, r: x * r)(1.0) == 3
+    with pytest.raises(TypeError, match="close over the `Ref`"):
+        custom(lambda x, r: x * r.assign_add(1.0))(1.0)
+    assert ref == 3
+
+
+@each("copy", [READS[x] for x in ("device_put", "map", "jit")] + [jax.device_get])
+def test_a_copy_that_the_caller_keeps_may_be_updated(copy):
+    ref = ja.Ref(1.0)
+    assert [copy(ref).assign_add(1.0), copy(ref).assign_add(2.0), ref] == [2, 3, 1]
+
+
+def test_compile_time_evaluation_neither_reads_zeros_nor_loses_an_update():
+    ref = ja.Ref(5)
+
+    @ja.function
+    def step():
+        with jax.ensure_compile_time_eval():
+            return ref.assign_add(1).value()
+
+    assert (step(), step(), ref) == (6, 7, 7)
+
+
+def test_a_structure_can_be_pickled():
+    structure = pickle.loads(pickle.dumps(jax.tree.structure(ja.Ref(1.0, name="w"))))
+    ref = structure.unflatten([jnp.ones(())]).assign_add(1.0)
+    assert (ref, ref.name) == (2, "w:0")
