@@ -26,15 +26,10 @@ _UNDER_JIT = (
     "close over, and lose its updates; put `jaxapply.function` (`ja.function`) around the "
     "outermost function, in place of `jax.jit`"
 )
-_COPIED = (
-    "Ref: this one was passed through a JAX transformation or made inside one, so its update would "
-    "be lost; compile with `jaxapply.function` (`ja.function`) in place of `jax.jit`, and let the "
-    "functions inside that close over the `Ref`"
-)
-LENT = (
-    "Ref: this one is a copy that JAX rebuilt from another's leaf, as for an argument of a "
-    "`custom_jvp` or `custom_vjp`, so its update would be lost; close over the `Ref` to update it, "
-    "or make a copy of your own with `copy.deepcopy`"
+COPIED = (
+    "Ref: this one is JAX's copy of an argument or was made inside a transformation, so its update "
+    "would be lost; compile with `jaxapply.function` (`ja.function`) in place of `jax.jit`, and "
+    "let inner functions, a `custom_jvp` or `custom_vjp` included, close over the `Ref`"
 )
 ESCAPED = (
     "Ref: one that is made inside `jaxapply.function` lasts for one call, and cannot be kept; "
@@ -133,7 +128,7 @@ class Traced(Cell):
             SCOPE.value.adopt(self, value)
             self.array = None
         else:
-            raise TypeError(_COPIED)
+            raise TypeError(COPIED)
 
     def _reference(self) -> Any:
         if SCOPE.value is None:

@@ -16,7 +16,7 @@ from jax.core import Tracer
 from .._core.call import Step
 from .._native import eager
 from .atomic import Atomic
-from .cell import LENT, Cell, Traced, staged
+from .cell import COPIED, Cell, Traced, staged
 
 _array, _turn, _lock = map(attrgetter, ("array", "turn", "lock"))
 
@@ -30,7 +30,7 @@ def donating(jitted: Step, written: list[Cell], read: list[Cell], operands: Any)
     """Lets `jitted` overwrite the arrays. Returns all of its results."""
     for cell in written:
         if cell.lender():
-            raise TypeError(LENT)
+            raise TypeError(COPIED)
     for x in operands if written else ():
         if hasattr(x, "block_until_ready"):  # If computing it fails, it would spoil the new values.
             x.block_until_ready()
