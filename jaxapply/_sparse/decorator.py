@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 
 from .._core import checks
+from .._function.values import on_values
 from .._jaxpr import Var, opened, shape
 from . import report
 from .arguments import Call
@@ -68,6 +69,7 @@ def sparse(step: Any = None, /, *, strict: bool = False) -> Any:
         call = Call(step, args, kwargs)
         with _NESTED(True):
             jaxpr, arrays = traced(call.flat, call.arrays)
+        jaxpr, arrays, store = on_values(jaxpr, arrays)
         plan = _planned(jaxpr, call, strict)
         graph = plan.graph
         # Updates that the caller applies must hold the missed steps, as they do in the plain step.
@@ -76,11 +78,11 @@ def sparse(step: Any = None, /, *, strict: bool = False) -> Any:
             del graph.marks[key]
         dense = functools.partial(as_written, graph, jaxpr)
         if handed_back or not (plan.on_rows or graph.marks):
-            return call.finish(dense(*arrays))
+            return call.finish(store(dense(*arrays)))
         results = with_derivative(lambda *x: run(plan, x), dense, *arrays)
         # A table that is only read comes back as it was, to go with the state that its caller has.
         same = {i: arrays[k] for i, k in plan.passed_on().items()}
-        return call.finish([same.get(i, x) for i, x in enumerate(results)])
+        return call.finish(store([same.get(i, x) for i, x in enumerate(results)]))
 
     return decorated
 
