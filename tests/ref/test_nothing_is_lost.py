@@ -1,9 +1,11 @@
 """Signals, errors, threads and forks leave a variable and its slots whole."""
 
+import gc
 import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -45,11 +47,20 @@ def send():
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
 
+    gc.disable()  # Python drops an exception that a handler raises inside a collector's callback.
+
+    def later(gate, number, delay):
+        with gate:
+            time.sleep(delay)
+            os.kill(os.getpid(), number)
+
     def send(number, delay):
-        timers.append(threading.Timer(delay, os.kill, (os.getpid(), number)))
-        timers[-1].start()
+        with (gate := threading.Lock()):  # Starting a thread does not survive an interruption.
+            timers.append(threading.Thread(target=later, args=(gate, number, delay)))
+            timers[-1].start()
 
     yield send
+    gc.enable()
     for number in numbers:
         signal.signal(number, signal.SIG_IGN)
     for timer in timers:
