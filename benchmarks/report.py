@@ -13,6 +13,8 @@ from .race import ON_CPU, settings
 
 # The chart's bars: a label, the race, and the peer.
 HEADLINES = [
+    ("AdamW under sparse, in a scan", "adamw: in a scan of 500", "dense Optax"),
+    ("AdamW under sparse, a step a call", "adamw: through catch_up", "dense Optax"),
     ("FTRL", "dense: ApplyFtrl", "TensorFlow"),
     ("AddSign", "dense: ApplyAddSign", "TensorFlow"),
     ("Adam", "dense: ApplyAdam", "TensorFlow"),
@@ -30,6 +32,7 @@ HEADLINES = [
     ("AdamW on a 196-leaf model", "tree: optax.adamw, step", "Optax"),
 ]
 COLOURS = {"TensorFlow": "#e69f00", "PyTorch": "#cc79a7", "FBGEMM": "#009e73", "Optax": "#0072b2"}
+COLOURS |= {"dense Optax": "#56b4e9"}
 
 
 def machine():
@@ -93,9 +96,12 @@ def _draw(path, bars):
     axes = figure.subplots()
     for peer, colour in COLOURS.items():
         if speeds := {i: speed for i, (_, name, speed) in enumerate(bars) if name == peer}:
-            drawn = axes.barh(list(speeds), list(speeds.values()), 0.7, color=colour, label=peer)
-            backing = {"color": "white", "pad": 0}  # Hides the line at 1 behind a label.
-            axes.bar_label(drawn, fmt="{:.2f}", padding=4, bbox=backing)
+            lengths = [x - 1 for x in speeds.values()]
+            drawn = axes.barh(list(speeds), lengths, 0.7, left=1, color=colour, label=peer)
+            axes.bar_label(drawn, [f"{x:.3g}" for x in speeds.values()], padding=4)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.use_sticky_edges = False
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(bars)), [label for label, _, _ in bars])
     axes.set_ylim(len(bars) - 0.4, -0.6)
