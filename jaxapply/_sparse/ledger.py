@@ -259,7 +259,7 @@ def _swept(
 ) -> list[Array]:
     table = jax.typeof(parts[0])
     height = table.shape[0]
-    size = min(_BLOCK, -(-height // 16))
+    size = min(_BLOCK, -(-height // 64))
 
     def rounded(rows: Array, dtype: Any, ids: Array, number: int) -> Array:
         if seed is not None:
