@@ -17,7 +17,7 @@ from .._core.skipping import skipping_none
 from .._core.transform import Transform, hyper
 from .._core.types import ScalarOrSchedule, Tree
 from .._sparse.ledger import new_book
-from .._sparse.marks import for_update, settled
+from .._sparse.marks import Use, settled, up_to_date
 from .._sparse.state import (
     Account,
     CatchUpState,
@@ -127,7 +127,9 @@ def _update(tx: Any, updates: Tree, state: Any, params: Tree = None, **extra_arg
     if params is None:
         wanted = "be passed to `update`, since missed steps change them"
         raise ValueError(checks.must(_OP, "params", wanted, None))
-    current, state = _caught_up(_OP, params, state, lambda _, *x: for_update(*x), by_path(updates))
+    current, state = _caught_up(
+        _OP, params, state, lambda _, *x: up_to_date(Use.UPDATE, *x), by_path(updates)
+    )
     update, shown = partial(tx.update, **extra_args), _with_frozen(current, state)
     steps, inner = skipping_none(update, updates, state.inner, shown)
 

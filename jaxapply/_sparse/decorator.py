@@ -9,11 +9,12 @@ import jax
 
 from .._core import checks
 from .._function.values import on_values
-from .._jaxpr import Var, opened, shape
+from .._jaxpr import Var, evaluate, opened, shape
 from . import report
 from .arguments import Call
 from .derivative import as_written, with_derivative
 from .graph import Graph
+from .marks import Use
 from .plan import Plan, heights_in
 from .run import run
 from .unmarked import given_heights, mark_given, unsettled
@@ -64,25 +65,17 @@ def sparse(step: Any = None, /, *, strict: bool = False) -> Any:
 
     @functools.wraps(step, updated=())
     def decorated(*args: Any, **kwargs: Any) -> Any:
-        if _NESTED.value:
+        # An outer `sparse` does the work, but it may not have been given these states.
+        if (nested := _NESTED.value) and not given_heights((args, kwargs)):
             return step(*args, **kwargs)
         call = Call(step, args, kwargs)
         with _NESTED(True):
             jaxpr, arrays = traced(call.flat, call.arrays)
         jaxpr, arrays, store = on_values(jaxpr, arrays)
-        plan = _planned(jaxpr, call, strict)
-        graph = plan.graph
-        # Updates that the caller applies must hold the missed steps, as they do in the plain step.
-        handed_back = [key for key, mark in graph.marks.items() if plan.returns_updates(mark)]
-        for key in handed_back:
-            del graph.marks[key]
-        dense = functools.partial(as_written, graph, jaxpr)
-        if handed_back or not (plan.on_rows or graph.marks):
-            return call.finish(store(dense(*arrays)))
-        results = with_derivative(lambda *x: run(plan, x), dense, *arrays)
-        # A table that is only read comes back as it was, to go with the state that its caller has.
-        same = {i: arrays[k] for i, k in plan.passed_on().items()}
-        return call.finish(store([same.get(i, x) for i, x in enumerate(results)]))
+        plan = _planned(jaxpr, call)
+        if not nested:
+            _report(plan, call, strict)
+        return call.finish(store(_results(plan, jaxpr, arrays, nested)))
 
     return decorated
 
@@ -101,29 +94,50 @@ def traced(function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, li
         def explicit(*values: Any) -> Any:
             given = dict(zip(lifted, values[len(arrays) :], strict=True))
             own = [given.get(i, x) for i, x in enumerate(constants)]
-            return jax.core.eval_jaxpr(jaxpr, own, *values[: len(arrays)])
+            return evaluate(jaxpr, *values[: len(arrays)], constants=own)
 
         everything = [*arrays, *lifted.values()]
         return jax.make_jaxpr(explicit)(*everything) if lifted else closed, everything
 
 
-def _planned(jaxpr: Any, call: Call, strict: bool) -> Plan:
+def _planned(jaxpr: Any, call: Call) -> Plan:
     graph = Graph(jaxpr, heights_in(jaxpr) | given_heights(call.arguments))
-    given = graph.top.inputs[: len(call.arrays)]
-    unmarked = mark_given(graph, call.with_arrays(given))
-
-    def name(var: Var) -> str:
-        return call.name(given.index(var)) if var in given else var.aval.str_short()
-
+    mark_given(graph, call.with_arrays(graph.top.inputs[: len(call.arrays)]))
     plan = Plan(graph)
-    for mark in unmarked:
-        if plan.new_tables(mark) and not mark.settles and mark.book[0] not in graph.top.outputs:
-            found = f"one that returns a changed `{name(mark.arrays[0])}` without its state"
+    for mark in graph.marks.values():
+        if mark.use is Use.READ and plan.new_tables(mark) and mark.book[0] not in graph.top.outputs:
+            table = _name(graph, call, mark.arrays[0])
+            found = f"one that returns a changed `{table}` without its state"
             raise unsettled("change or export a table of `catch_up`", found)
+    return plan
+
+
+def _report(plan: Plan, call: Call, strict: bool) -> None:
+    name = functools.partial(_name, plan.graph, call)
     if text := report.dense_tables(plan, name):
         if strict:
             raise ValueError(f"sparse: {text}")
         warnings.warn(f"sparse: {text}", stacklevel=3)
     if text := report.copied_tables(plan, name):
         warnings.warn(f"sparse: {text}", stacklevel=3)
-    return plan
+
+
+def _name(graph: Graph, call: Call, var: Var) -> str:
+    given = graph.top.inputs[: len(call.arrays)]
+    return call.name(given.index(var)) if var in given else var.aval.str_short()
+
+
+def _results(plan: Plan, jaxpr: Any, arrays: list[Any], nested: bool) -> list[Any]:
+    graph = plan.graph
+    # A table that is only read comes back as it was, to go with the state that its caller has.
+    same = {i: arrays[k] for i, k in plan.passed_on().items()}
+    # Updates that the caller applies must hold the missed steps, as they do in the plain step.
+    handed_back = [key for key, mark in graph.marks.items() if plan.returns_updates(mark)]
+    for key in handed_back:
+        del graph.marks[key]
+    dense = functools.partial(as_written, graph, jaxpr)
+    if nested or handed_back or not (plan.on_rows or graph.marks):
+        results = dense(*arrays)
+    else:
+        results = with_derivative(lambda *x: run(plan, x), dense, *arrays)
+    return [same.get(i, x) for i, x in enumerate(results)]

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from .._jaxpr import opened
+from .._jaxpr import evaluate
 from .._native import eager
 from .graph import Graph
-from .marks import book_of, for_update
+from .marks import Use, book_of, up_to_date
 
 
 def with_derivative(step: Callable[..., Any], dense: Callable[..., Any], *arrays: Any) -> Any:
@@ -36,9 +36,9 @@ def with_derivative(step: Callable[..., Any], dense: Callable[..., Any], *arrays
 
 def as_written(graph: Graph, jaxpr: Any, *arrays: Any) -> list[Any]:
     """The results of the graph's `jaxpr`, from arrays that have first caught up."""
-    values = dict(zip(graph.top.inputs, arrays, strict=True))
+    values = graph.constants | dict(zip(graph.top.inputs, arrays, strict=True))
     for mark in graph.marks.values():
         old, book = ([values[x] for x in part] for part in (mark.arrays, mark.book))
-        new = jax.tree.leaves(for_update(mark.layout, old, book_of(book)))
+        new = jax.tree.leaves(up_to_date(Use.READ, mark.layout, old, book_of(book)))
         values.update(zip(mark.arrays + mark.book, new, strict=True))
-    return jax.core.eval_jaxpr(*opened(jaxpr), *values.values())
+    return evaluate(jaxpr, *map(values.get, graph.top.inputs))

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from .._jaxpr import Equation, Flat, Var, body, inner_jaxprs, opened, shape
+from .._jaxpr import Equation, Flat, Var, body, evaluate, inner_jaxprs, opened, shape
 from .idle import COPIES
 from .loops import Loop
 from .marks import Mark, mark, marks_in
@@ -93,7 +93,7 @@ class Graph:
             return True
         given = [*arrays, book[0]]
         if first := self.marks.get(book[0]):
-            self.marks[book[0]] = first._replace(settles=first.settles or found.settles)
+            self.marks[book[0]] = first._replace(use=max(first.use, found.use))
         elif all(x and shape(x)[:1] == shape(book[0]) and x not in self._computed for x in given):
             self.marks[book[0]] = found._replace(arrays=arrays, book=book)
         return book[0] in self.marks
@@ -129,7 +129,7 @@ class Graph:
             pairs = list(zip(operands, held, strict=True))
             late = iter(lax.optimization_barrier([x for x, waits in pairs if waits]))
             arguments = [next(late) if waits else x for x, waits in pairs]
-            return jax.core.eval_jaxpr(*opened(body(equation)), *arguments)
+            return evaluate(body(equation), *arguments)
 
         return _traced(recompute, equation.invars)
 
@@ -147,7 +147,7 @@ def _both_ways(equation: Equation) -> Any:
 
     def choose(index: Array, *operands: Array) -> Any:
         branches = equation.params["branches"]
-        chosen, *others = (jax.core.eval_jaxpr(*opened(x), *operands) for x in branches)
+        chosen, *others = (evaluate(x, *operands) for x in branches)
         for number, other in enumerate(others, 1):
             taken = index == number
             chosen = [lax.select(taken, *pair) for pair in zip(other, chosen, strict=True)]

@@ -10,7 +10,7 @@ from .coefficients import UNIT, ZERO
 from .idle import Formula
 from .layout import Layout, Step, arrays_in, layout_of, step_of
 from .loops import Loop
-from .marks import Mark
+from .marks import Mark, Use
 
 
 class Lag(NamedTuple):
@@ -60,10 +60,11 @@ def marked_lag(mark: Mark, top: Flat, results: Mapping[int, Formula], in_order: 
     If the results are `in_order`, each replaces the argument at its position.
     """
     stamps, (table, *slots) = mark.book[0], mark.arrays
-    if all(top.outputs[i] in top.inputs for i in results) and not (mark.settles and results):
+    settles = mark.use is Use.SETTLE
+    if all(top.outputs[i] in top.inputs for i in results) and not (settles and results):
         return Lag(mark.layout, mark.arrays, [], None)
     whole = all(top.outputs.count(x) == top.inputs.count(x) == 1 for x in mark.book)
-    if mark.settles or not whole or not set(slots) <= set(top.inputs):
+    if settles or not whole or not set(slots) <= set(top.inputs):
         return None
     # The state is returned whole, so a slot lies as far from the stamps as it did before.
     shift = top.outputs.index(stamps) - top.inputs.index(stamps)

@@ -85,6 +85,11 @@ def new_book(layout: Layout, arrays: Sequence[Any], steps: int | None = None) ->
     return Book(per_row(arrays[0], 0, jnp.int32), jnp.zeros((), jnp.int32), (*ledger,))
 
 
+def book_size(layout: Layout) -> int:
+    """The number of arrays in a book."""
+    return 2 + len(_blank(layout))
+
+
 def emptied(layout: Layout, book: Book, stamps: Array) -> Book:
     """The book once every row is up to date, which leaves these `stamps`."""
     ledger = map(jnp.full_like, book.ledger, _blank(layout).values())

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax import Array, lax
 from jax.extend import core
 
-from .._jaxpr import Equation, Flat, Var, opened, scan_counts
+from .._jaxpr import Equation, Flat, Var, evaluate, opened, scan_counts
 
 
 class Loop:
@@ -52,9 +51,8 @@ class Loop:
         params = self.equation.params
         if self.length is not None:
             return lax.scan(step, start, others, self.length, params["reverse"], params["unroll"])
-        test = opened(params["cond_jaxpr"])
 
         def goes_on(carry: Any) -> Array:
-            return jax.core.eval_jaxpr(*test, *others, *carry[0])[0]
+            return evaluate(params["cond_jaxpr"], *others, *carry[0])[0]
 
         return lax.while_loop(goes_on, lambda carry: step(carry, [])[0], start), []

@@ -5,6 +5,7 @@ to anything else, so they need no rules of their own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from enum import IntEnum
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -14,30 +15,45 @@ from jax import Array
 from jax.extend import core
 
 from .._core.rounding import Seed
-from .._jaxpr import Equation, Var, inner_jaxprs
+from .._jaxpr import Equation, Var, inner_jaxprs, shape
 from .layout import Layout
-from .ledger import Book, current, emptied, swept
-
-_UPDATE, _SETTLE = "jaxapply.catch_up ", "jaxapply.settle "
+from .ledger import Book, book_size, current, emptied, swept
 
 
-def for_update(layout: Layout, arrays: Sequence[Array], book: Book) -> tuple[list[Array], Book]:
+class Use(IntEnum):
+    """Why a step wants its arrays up to date. Each use includes those before it."""
+
+    READ = 0
+    UPDATE = 1
+    SETTLE = 2  # The caller keeps the results, and so expects all rows to be up to date.
+
+
+_NAMES = {use: f"jaxapply.{use.name.lower()}" for use in Use}
+_USES = {name: use for use, name in _NAMES.items()}
+
+
+def up_to_date(
+    use: Use, layout: Layout, arrays: Sequence[Array], book: Book
+) -> tuple[list[Array], Book]:
     """The arrays up to date, as new values that a dense step can go on from."""
-    return _named(_UPDATE, _computed, layout)(arrays, book)
+    return _named(use, _computed, layout)(arrays, book)
 
 
 def settled(
     layout: Layout, arrays: Sequence[Array], book: Book, seed: Seed | None = None
 ) -> tuple[list[Array], Book]:
     """The arrays up to date in place, rounded at random if given a `seed`."""
-    return _named(_SETTLE, _in_place, layout)(arrays, book, seed)
+    return _named(Use.SETTLE, _in_place, layout)(arrays, book, seed)
 
 
 @cache
-def _named(prefix: str, function: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
+def _named(use: Use, function: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
     named: Any = partial(function, layout)
-    named.__name__ = prefix + str(layout)
-    return jax.jit(named)
+    named.__name__ = f"{_NAMES[use]} {layout}"
+    call = jax.custom_jvp(jax.jit(named))
+    # Arrays that are behind stand for their values up to date, so a derivative passes unchanged.
+    call.defjvp(lambda primals, tangents: (call(*primals), tangents[:2]))
+    return call
 
 
 def _computed(layout: Layout, arrays: Sequence[Array], book: Book) -> tuple[list[Array], Book]:
@@ -57,26 +73,26 @@ def _in_place(
 
 
 class Mark(NamedTuple):
-    """One of those calls, with a variable or None for each of its `arrays` and each part of `book`.
-
-    Attributes:
-        settles: Whether its caller keeps the results, and so expects all rows to be up to date.
-    """
+    """One of those calls. It has a variable or None for each array and each part of the book."""
 
     layout: Layout
     arrays: list[Var]
     book: list[Var]
-    settles: bool
+    use: Use
 
 
 def mark(equation: Equation, operands: Sequence[Var]) -> Mark | None:
     """What an equation with these operands marks, if it is one of those calls."""
     name = equation.params["name"] if equation.primitive.name == "jit" else ""
-    if not name.startswith((_UPDATE, _SETTLE)):
+    kind, _, text = name.partition(" ")
+    if kind not in _USES:
         return None
-    layout = Layout.parse(name.split(" ")[1])
-    count, end = len(layout.rows), len(equation.outvars)
-    return Mark(layout, [*operands[:count]], [*operands[count:end]], name.startswith(_SETTLE))
+    layout = Layout.parse(text)
+    count, end = len(layout.rows), len(layout.rows) + book_size(layout)
+    given, results = ([*map(shape, x)] for x in (equation.invars[:end], equation.outvars))
+    if given != results or len(results) != end:  # JAX has split the call, or dropped parts of it.
+        operands = [None] * end
+    return Mark(layout, [*operands[:count]], [*operands[count:end]], _USES[kind])
 
 
 def marks_in(equation: Equation, operands: Sequence[Var]) -> Iterator[Mark]:

@@ -16,7 +16,7 @@ from .devices import is_explicit
 from .graph import Graph, nested
 from .lags import Lag, keeps, loop_lag, marked_lag
 from .loops import Loop
-from .marks import Mark, mark
+from .marks import Mark, Use, mark
 from .tall import Obstacle, Talls
 
 
@@ -35,7 +35,7 @@ def heights_in(jaxpr: Any) -> set[int]:
     writes = (x for x in map(access, equations) if x and x.writes and gains(x.table, x.count))
     sums = (x.invars[:2] for x in equations if x.primitive.name == "scatter-add")
     marks = filter(None, (mark(x, x.invars) for x in equations))
-    heights = {x.height for x in writes} | {shape(x.book[0])[0] for x in marks}
+    heights = {x.height for x in writes} | {shape(x.book[0])[0] for x in marks if x.book[0]}
     heights |= {shape(table)[0] for table, ids in sums if may_be_a_bag(table, ids)}
     return heights & {n for x in given for n in shape(x)[:1]}
 
@@ -118,7 +118,7 @@ class Plan(Talls):
     def passed_on(self) -> dict[int, int]:
         """For each result that is an argument as it was given, the position of that."""
         top = self.graph.top
-        marks = (x for x in self.graph.marks.values() if x.settles or self.new_tables(x))
+        marks = (x for x in self.graph.marks.values() if x.use is Use.SETTLE or self.new_tables(x))
         changed = {x for found in marks for x in found.arrays + found.book}
         given = {x: i for i, x in enumerate(top.inputs) if x not in changed}
         return {i: given[x] for i, x in enumerate(top.outputs) if x in given}

@@ -9,7 +9,7 @@ from jax.tree_util import keystr
 from .._core import checks
 from .._jaxpr import shape
 from .graph import Graph
-from .marks import Mark
+from .marks import Mark, Use
 from .state import accounts, ends_with, is_state, words
 
 
@@ -18,9 +18,9 @@ def given_heights(arguments: Any) -> set[int]:
     return {len(x.book.stamps) for state in states for x in accounts("sparse", state)}
 
 
-def mark_given(graph: Graph, arguments: Any) -> list[Mark]:
+def mark_given(graph: Graph, arguments: Any) -> None:
     """Adds a mark for each. `arguments` has the graph's inputs in place of its arrays."""
-    leaves, before = jax.tree.leaves_with_path(arguments, is_state), len(graph.marks)
+    leaves = jax.tree.leaves_with_path(arguments, is_state)
     arrays = {x: _unboxed(path) for path, x in leaves if isinstance(x, core.Var)}
     used = {x for equation in graph.top.equations for x in equation.invars}
     marked = {x.arrays[0] for x in graph.marks.values()}
@@ -40,8 +40,8 @@ def mark_given(graph: Graph, arguments: Any) -> list[Mark]:
             if len(tables) != 1:
                 found = f"{len(tables)} arguments that could be `params{keystr(path)}`"
                 raise unsettled("say which table a state belongs to", found)
-            graph.marks[book.stamps] = Mark(layout, tables + slots, parts, settles=reads)
-    return [*graph.marks.values()][before:]
+            use = Use.SETTLE if reads else Use.READ
+            graph.marks[book.stamps] = Mark(layout, tables + slots, parts, use)
 
 
 def unsettled(purpose: str, found: str) -> ValueError:

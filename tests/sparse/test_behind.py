@@ -1,12 +1,23 @@
 """Other functions than the training step, given a table of `catch_up` whose rows are behind."""
 
-from functools import cache
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from steps import BATCHES, IDS, TABLE, close, loss, one_by_one, start, stepper, strictly
+from steps import (
+    BATCHES,
+    IDS,
+    TABLE,
+    assert_little_scratch,
+    close,
+    loss,
+    one_by_one,
+    start,
+    stepper,
+    strictly,
+)
 
 import jaxapply as ja
 
@@ -66,3 +77,77 @@ def test_a_state_whose_table_is_in_doubt_is_refused():
         ja.sparse(lambda x, *_: loss(x, IDS))(params, jax.tree.map(jnp.copy, params), opt_state)
     read = strictly(lambda x, _, opt_state: loss(ja.settle(x, opt_state)[0], BATCHES[0]))
     close(jax.jit(read)(params, params, opt_state), loss(dense[0], BATCHES[0]), 1e-4)
+
+
+def evaluate(state, ids):
+    return loss(state[0], ids)
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda f: lambda state: f(state, BATCHES[0]),
+        lambda f: lambda state: jax.lax.map(lambda ids: jax.jit(f)(state, ids), BATCHES[:3]),
+        lambda f: lambda state: jax.vmap(lambda ids: f(state, ids))(BATCHES[:3]),
+        lambda f: lambda state: jax.grad(lambda x: f((x, state[1]), BATCHES[0]))(state[0])["head"],
+    ],
+    ids=["call", "loop", "vmap", "grad"],
+)
+def test_an_outer_function_may_close_over_the_state_of_an_inner_one(around):
+    (behind, dense), outer = states(), around(ja.sparse(evaluate))
+
+    def closing(state):
+        return ja.sparse(lambda: outer(state))()
+
+    for call in closing, jax.jit(closing), jax.jit(ja.sparse(outer)):
+        close(call(behind), around(evaluate)(dense), 1e-4)
+
+
+def test_an_inner_function_steps_and_reads_on_rows():
+    def both(tx, wrap, state):
+        state, _ = wrap(stepper(tx))(state, BATCHES[0])
+        return state, wrap(evaluate)(state, BATCHES[1])
+
+    behind, dense = states()
+    state, actual = jax.jit(strictly(step := partial(both, TX, ja.sparse)))(behind)
+    (params, _), expected = both(ADAMW, lambda f: f, dense)
+    close((ja.settle(*state)[0], actual), (params, expected), 1e-4)
+    assert_little_scratch(step, behind)
+
+
+def test_a_step_may_close_over_the_state_that_it_updates():
+    def gradient(tx, wrap, state):
+        def after(scale):
+            (params, _), _ = stepper(tx)(state, BATCHES[0])
+            return scale * loss(params, BATCHES[1])
+
+        return jax.value_and_grad(wrap(after))(2.0)
+
+    behind, dense = states()
+    close(gradient(TX, ja.sparse, behind), gradient(ADAMW, lambda f: f, dense), 1e-4)
+
+
+def after_a_step(tx, state, ids):
+    return evaluate(stepper(tx)(state, IDS)[0], ids)
+
+
+@pytest.mark.parametrize("around", [lambda f: f, ja.sparse], ids=["plain", "nested"])
+@pytest.mark.parametrize(
+    ("read", "densely"),
+    [
+        (ja.sparse(evaluate), evaluate),
+        (jax.checkpoint(ja.sparse(evaluate)), evaluate),
+        (lambda state, ids: evaluate(ja.settle(*state), ids), evaluate),
+        (jax.jit(ja.sparse(partial(after_a_step, TX))), partial(after_a_step, ADAMW)),
+    ],
+    ids=["sparse", "checkpoint", "settle", "update"],
+)
+def test_a_gradient_is_that_of_the_dense_weights(read, densely, around):
+    def gradient(read, params, opt_state):
+        def total(params):
+            return jax.lax.map(lambda ids: read((params, opt_state), ids), BATCHES[:2]).sum()
+
+        return jax.grad(total)(params)
+
+    behind, dense = states()
+    close(jax.jit(around(partial(gradient, read)))(*behind), gradient(densely, *dense), 1e-3)
