@@ -25,15 +25,22 @@ class Values:
     """What one trace has computed of a plan.
 
     Attributes:
-        known: The value of a variable, its rows at a `Picked`, the `Picked` of some accesses, and
-            the places there of a gradient that shares its lookup's rows.
+        known: The whole value of a variable.
+        at_rows: The rows of a variable at a `Picked`.
+        caught_up: At a `Picked`, the up-to-date rows of a lag's arrays, by the first of those.
+        picks: The `Picked` of a set of accesses to a table.
+        shared: At the `Picked` of a lookup, the places of a gradient that shares its rows.
         behind: For an array that catches up when it is read, its lag and its book.
         readers: What has been read from each family, and must be before its rows are overwritten.
     """
 
     def __init__(self, plan: Plan, values: Iterable[tuple[Var, Any]]) -> None:
         self.plan, self.maker = plan, plan.graph.maker
-        self.known: ChainMap[Any, Any] = ChainMap(plan.graph.constants | dict(values))
+        self.known: ChainMap[Var, Any] = ChainMap(plan.graph.constants | dict(values))
+        self.at_rows: ChainMap[tuple[Var, Picked], Array] = ChainMap()
+        self.caught_up: ChainMap[tuple[Var, Picked], list[Array]] = ChainMap()
+        self.picks: ChainMap[tuple[frozenset[Access], Any], Picked] = ChainMap()
+        self.shared: ChainMap[tuple[Access, Picked], Array] = ChainMap()
         self.behind: dict[Var, tuple[Lag, Book]] = {}
         self.readers: dict[Var, tuple[Array, ...]] = defaultdict(tuple)
 
@@ -41,6 +48,8 @@ class Values:
         """The same for an inner trace, whose values must not outlive that."""
         inner = copy.copy(self)
         inner.known = self.known.new_child(dict(values))
+        inner.at_rows, inner.caught_up = self.at_rows.new_child(), self.caught_up.new_child()
+        inner.picks, inner.shared = self.picks.new_child(), self.shared.new_child()
         inner.behind, inner.readers = self.behind.copy(), self.readers.copy()
         return inner
 
@@ -51,7 +60,9 @@ class Values:
         """What is not yet known of `var` and the `operands` behind it, earliest first."""
 
         def new(variables: Iterable[Var]) -> list[Var]:
-            return [x for x in variables if (x if at is None else (x, at)) not in self.known]
+            if at is None:
+                return [x for x in variables if x not in self.known]
+            return [x for x in variables if (x, at) not in self.at_rows]
 
         found = reachable(new([var]), lambda x: new(operands(x)))
         return sorted(found, key=lambda x: self.plan.position.get(x, -1))
@@ -72,8 +83,8 @@ class Values:
     def rows(self, var: Var, picked: Picked) -> Array:
         """The `picked` rows of a tall value. They must include all that it has written."""
         for x in self.missing(var, self._row_operands, picked):
-            self.known[x, picked] = self._rows(x, picked)
-        return self.known[var, picked]
+            self.at_rows[x, picked] = self._rows(x, picked)
+        return self.at_rows[var, picked]
 
     def _how(self, var: Var) -> Any:
         return self.maker[var] if var in self.plan.blanks else self.plan.derived.get(var)
@@ -86,8 +97,8 @@ class Values:
     def _rows(self, var: Var, picked: Picked) -> Array:
         how = self._how(var)
         if isinstance(how, Access):
-            old = how.source and self.known[how.source, picked]
-            places = self.known.get((picked, how), picked.places.get(how))
+            old = how.source and self.at_rows[how.source, picked]
+            places = self.shared.get((how, picked), picked.places.get(how))
             return how.write(old, places, [*map(self.value, how.operands)], picked)
         # A half-precision row would lose its missed steps if it were rounded before it is widened.
         source = how.invars[0] if how and how.primitive.name == "convert_element_type" else var
@@ -97,19 +108,22 @@ class Values:
             return picked.take(self.value(var))
         tall, operands = rules.by_rows(how) or (), [*how.invars]
         operands = [
-            self.known[x, picked] if i in tall else self.value(x) for i, x in enumerate(operands)
+            self.at_rows[x, picked] if i in tall else self.value(x) for i, x in enumerate(operands)
         ]
         return rules.on_rows(how, operands, picked)
 
     def fall_behind(self, lag: Lag, book: Book) -> None:
         self.behind |= dict.fromkeys(lag.arrays, (lag, book))
 
+    def book(self, lag: Lag) -> Book:
+        return self.behind[lag.arrays[0]][1]
+
     def _caught_up(self, var: Var, picked: Picked) -> Array:
         lag, book = self.behind[var]
-        if (key := (lag.arrays[0], picked, "caught up")) not in self.known:
+        if (key := (lag.arrays[0], picked)) not in self.caught_up:
             arrays = [*map(self.value, lag.arrays)]
-            self.known[key] = ledger.caught_up(lag.layout, arrays, book, picked)
-        return self.known[key][lag.arrays.index(var)]
+            self.caught_up[key] = ledger.caught_up(lag.layout, arrays, book, picked)
+        return self.caught_up[key][lag.arrays.index(var)]
 
     def head(self, variables: Iterable[Var]) -> Var:
         return next(self.plan.head[x] for x in variables if x in self.plan.head)
@@ -124,12 +138,12 @@ class Values:
         def ids(x: Access) -> Array:
             return x.ids([*map(self.value, x.operands)], table)
 
-        if (key := (frozenset(owners.values()), table)) not in self.known:
-            self.known[key] = _picked(table, {x: ids(x) for x in owners.values()})
-        picked = self.known[key]
+        if (key := (frozenset(owners.values()), table)) not in self.picks:
+            self.picks[key] = _picked(table, {x: ids(x) for x in owners.values()})
+        picked = self.picks[key]
         for x, owner in owners.items():
             if x is not owner:
-                self.known[picked, x] = jnp.where(ids(x) < 0, -1, picked.places[owner])
+                self.shared[x, picked] = jnp.where(ids(x) < 0, -1, picked.places[owner])
         return picked
 
     def read(self, equation: Equation) -> Array:
@@ -148,7 +162,7 @@ class Values:
         rows = self._visited(var, picked)
         self.readers[head] += (rows,)
         if var in self.behind and not is_explicit(head):
-            self.known[var, picked] = rows
+            self.at_rows[var, picked] = rows
         if picked.places:
             rows = take_or_zero(rows, picked.places[lookup].ravel())
         return lookup.read(rows, ids, operands)
@@ -166,6 +180,13 @@ class Values:
             return picked.collect(picked.zeroed(rows, table))
 
         return fuse(visit, source and self.value(source))
+
+    def added(self, total: Var, new: Var) -> tuple[Array, Array]:
+        """The ids and the rows that one round of a loop adds to a `total`."""
+        picked = self.pick([new]).undealt()
+        zeros = jnp.zeros((len(picked.ids), *shape(total)[1:]), dtype(total))
+        self.at_rows[total, picked] = picked.fit(zeros, total.aval)
+        return picked.ids, picked.zeroed(self.rows(new, picked))
 
     def put(self, variables: Sequence[Var], arrays: list[Array], *more: Array) -> list[Array]:
         """`arrays`, with the written rows of `variables`, and then with `more` in each such row."""
