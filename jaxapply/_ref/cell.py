@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
-from jax.extend.core import get_opaque_trace_state as trace_state
 
 from .._core import checks
+from .._jaxpr import current_trace
 from .._native import eager
 from .atomic import Atomic
 
@@ -117,14 +117,14 @@ class Traced(Cell):
     def leaf(self) -> Any:
         if self.array is None and self.type:
             return self._reference()[...]
-        if self.home != trace_state():  # An inner trace would not see a later update.
+        if self.home != current_trace():  # An inner trace would not see a later update.
             self.home = None
         return self.array
 
     def write(self, value: Array) -> None:
         if self.array is None:
             super().write(value)
-        elif SCOPE.value and self.home == trace_state():
+        elif SCOPE.value and self.home == current_trace():
             SCOPE.value.adopt(self, value)
             self.array = None
         else:

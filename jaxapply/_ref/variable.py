@@ -15,10 +15,11 @@ from jax.core import Tracer
 from .._core import checks, shortcut
 from .._core.call import Call
 from .._core.types import DType, Value
+from .._jaxpr import current_trace
 from .._native import eager
 from .._state_ops import assign_call, scatter_call, scatter_nd_call
 from . import subscript
-from .cell import SCOPE, Cell, Traced, owned, staged, trace_state
+from .cell import SCOPE, Cell, Traced, owned, staged
 from .commit import overwrite, turn_of
 from .operators import Operators, read
 
@@ -133,7 +134,7 @@ class Ref(Operators):
         if value is not None and initial_value is not None:
             raise TypeError(checks.must("Ref", "value", "be given once", "`initial_value` too"))
         array = owned(_initial(initial_value if value is None else value, dtype))
-        self._hold(Traced(array, trace_state()) if isinstance(array, Tracer) else Cell(array))
+        self._hold(Traced(array, current_trace()) if isinstance(array, Tracer) else Cell(array))
         if SCOPE.value and isinstance(array, Tracer):
             self._cell.write(array)  # From now on, loops and branches can update it too.
         self.name = f"{name or 'Variable'}:0"
@@ -251,7 +252,7 @@ class Ref(Operators):
     def tree_flatten(self) -> tuple[tuple[Any], _Origin]:
         leaf = self._cell.leaf()
         copied = type(self._cell) is Traced and leaf is self._cell.array and not self._cell.home
-        here = trace_state() if SCOPE.value and not copied else None
+        here = current_trace() if SCOPE.value and not copied else None
         watched = weakref.ref(leaf) if isinstance(leaf, Array) else tuple
         return (leaf,), _Origin(self._labels(), here, watched)
 
