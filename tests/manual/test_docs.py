@@ -19,8 +19,8 @@ PAGES = {
 @pytest.mark.parametrize("name", sorted(x for x in PAGES if "```python" in PAGES[x]))
 @pytest.mark.slow
 def test_code_runs(name):
-    if "import tensorflow" in PAGES[name]:
-        pytest.importorskip("tensorflow")
+    for module in re.findall(r"^import (tensorflow|keras)\b", PAGES[name], re.MULTILINE):
+        pytest.importorskip(module)
     namespace = {"__name__": name}
     for block in re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL):
         exec(compile(block, name, "exec"), namespace)
