@@ -17,7 +17,7 @@ from .._core.skipping import skipping_none
 from .._core.transform import Transform, hyper
 from .._core.types import ScalarOrSchedule, Tree
 from .._sparse.ledger import new_book
-from .._sparse.marks import Use, settled, up_to_date
+from .._sparse.marks import settled, up_to_date
 from .._sparse.state import (
     Account,
     CatchUpState,
@@ -127,9 +127,7 @@ def _update(tx: Any, updates: Tree, state: Any, params: Tree = None, **extra_arg
     if params is None:
         wanted = "be passed to `update`, since missed steps change them"
         raise ValueError(checks.must(_OP, "params", wanted, None))
-    current, state = _caught_up(
-        _OP, params, state, lambda _, *x: up_to_date(Use.UPDATE, *x), by_path(updates)
-    )
+    current, state = _caught_up(_OP, params, state, lambda _, *x: up_to_date(*x), by_path(updates))
     update, shown = partial(tx.update, **extra_args), _with_frozen(current, state)
     steps, inner = skipping_none(update, updates, state.inner, shown)
 
@@ -218,7 +216,10 @@ def settle(
         [1.  0.5 1. ] [0.5 0.5 0.5]
     """
     check_key("settle", rounding_key)
-    lagging("settle", params, opt_state)  # Refuses two states for one table.
+    for account, _ in lagging("settle", params, opt_state).values():
+        if hasattr(account.book.age, "get_metadata"):  # It is one of NNX's variables.
+            wanted = "hold plain arrays (with NNX, pass both arguments through `nnx.as_pure`)"
+            raise TypeError(checks.must("settle", "opt_state", wanted, "NNX's variables"))
 
     def how(position: int, layout: Any, arrays: Any, book: Any) -> Any:
         seed = None if rounding_key is None else seed_of(jax.random.fold_in(rounding_key, position))

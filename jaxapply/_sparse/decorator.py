@@ -17,7 +17,7 @@ from .graph import Graph
 from .marks import Use
 from .plan import Plan, heights_in
 from .run import run
-from .unmarked import given_heights, mark_given, unsettled
+from .unmarked import declare_given, given_heights, mark_given, unsettled
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -65,17 +65,14 @@ def sparse(step: Any = None, /, *, strict: bool = False) -> Any:
 
     @functools.wraps(step, updated=())
     def decorated(*args: Any, **kwargs: Any) -> Any:
-        # An outer `sparse` does the work, but it may not have been given these states.
-        if (nested := _NESTED.value) and not given_heights((args, kwargs)):
+        if _NESTED.value:
+            declare_given((args, kwargs))
             return step(*args, **kwargs)
         call = Call(step, args, kwargs)
         with _NESTED(True):
             jaxpr, arrays = traced(call.flat, call.arrays)
         jaxpr, arrays, store = on_values(jaxpr, arrays)
-        plan = _planned(jaxpr, call)
-        if not nested:
-            _report(plan, call, strict)
-        return call.finish(store(_results(plan, jaxpr, arrays, nested)))
+        return call.finish(store(_results(_planned(jaxpr, call, strict), jaxpr, arrays)))
 
     return decorated
 
@@ -100,44 +97,39 @@ def traced(function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, li
         return jax.make_jaxpr(explicit)(*everything) if lifted else closed, everything
 
 
-def _planned(jaxpr: Any, call: Call) -> Plan:
+def _planned(jaxpr: Any, call: Call, strict: bool) -> Plan:
     graph = Graph(jaxpr, heights_in(jaxpr) | given_heights(call.arguments))
-    mark_given(graph, call.with_arrays(graph.top.inputs[: len(call.arrays)]))
+    given, results = graph.top.inputs[: len(call.arrays)], graph.top.outputs
+
+    def name(var: Var) -> str:
+        return call.name(given.index(var)) if var in given else var.aval.str_short()
+
+    mark_given(graph, call.with_arrays(given), name)
     plan = Plan(graph)
     for mark in graph.marks.values():
-        if mark.use is Use.READ and plan.new_tables(mark) and mark.book[0] not in graph.top.outputs:
-            table = _name(graph, call, mark.arrays[0])
-            found = f"one that returns a changed `{table}` without its state"
+        returned = mark.arrays[0] in results or plan.new_tables(mark)
+        if mark.use is Use.READ and returned and mark.book[0] not in results:
+            found = f"one that returns `{name(mark.arrays[0])}` without its state"
             raise unsettled("change or export a table of `catch_up`", found)
-    return plan
-
-
-def _report(plan: Plan, call: Call, strict: bool) -> None:
-    name = functools.partial(_name, plan.graph, call)
     if text := report.dense_tables(plan, name):
         if strict:
             raise ValueError(f"sparse: {text}")
         warnings.warn(f"sparse: {text}", stacklevel=3)
     if text := report.copied_tables(plan, name):
         warnings.warn(f"sparse: {text}", stacklevel=3)
+    return plan
 
 
-def _name(graph: Graph, call: Call, var: Var) -> str:
-    given = graph.top.inputs[: len(call.arrays)]
-    return call.name(given.index(var)) if var in given else var.aval.str_short()
-
-
-def _results(plan: Plan, jaxpr: Any, arrays: list[Any], nested: bool) -> list[Any]:
-    graph = plan.graph
-    # A table that is only read comes back as it was, to go with the state that its caller has.
-    same = {i: arrays[k] for i, k in plan.passed_on().items()}
+def _results(plan: Plan, jaxpr: Any, arrays: list[Any]) -> list[Any]:
+    graph, passed_on = plan.graph, plan.passed_on()
     # Updates that the caller applies must hold the missed steps, as they do in the plain step.
     handed_back = [key for key, mark in graph.marks.items() if plan.returns_updates(mark)]
     for key in handed_back:
         del graph.marks[key]
     dense = functools.partial(as_written, graph, jaxpr)
-    if nested or handed_back or not (plan.on_rows or graph.marks):
+    if handed_back or not (plan.on_rows or graph.marks):
         results = dense(*arrays)
     else:
         results = with_derivative(lambda *x: run(plan, x), dense, *arrays)
-    return [same.get(i, x) for i, x in enumerate(results)]
+    # A table that is only read comes back as it was, like its state.
+    return [arrays[passed_on[i]] if i in passed_on else x for i, x in enumerate(results)]

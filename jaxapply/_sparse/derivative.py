@@ -9,7 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 from .._jaxpr import evaluate
 from .._native import eager
 from .graph import Graph
-from .marks import Use, book_of, up_to_date
+from .marks import book_of, up_to_date
 
 
 def with_derivative(step: Callable[..., Any], dense: Callable[..., Any], *arrays: Any) -> Any:
@@ -39,6 +39,6 @@ def as_written(graph: Graph, jaxpr: Any, *arrays: Any) -> list[Any]:
     values = graph.constants | dict(zip(graph.top.inputs, arrays, strict=True))
     for mark in graph.marks.values():
         old, book = ([values[x] for x in part] for part in (mark.arrays, mark.book))
-        new = jax.tree.leaves(up_to_date(Use.READ, mark.layout, old, book_of(book)))
+        new = jax.tree.leaves(up_to_date(mark.layout, old, book_of(book)))
         values.update(zip(mark.arrays + mark.book, new, strict=True))
     return evaluate(jaxpr, *map(values.get, graph.top.inputs))

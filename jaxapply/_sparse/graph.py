@@ -11,7 +11,7 @@ from jax import Array, lax
 from .._jaxpr import Equation, Flat, Var, body, evaluate, inner_jaxprs, opened, shape
 from .idle import COPIES
 from .loops import Loop
-from .marks import Mark, mark, marks_in
+from .marks import Mark, Use, mark, marks_in
 from .rules import is_light, is_numeric
 
 
@@ -34,12 +34,14 @@ class Graph:
         loops: The loops that have a tall operand. Their bodies share the dictionaries of `top`.
         is_disguised: Whether a mark remains, because its arrays are not plainly the step's own.
         marks: By its stamps, the first mark of each book that the step is given.
+        declared: In the same way, all the marks that decorated functions inside it have left.
     """
 
     def __init__(self, jaxpr: Any, heights: Collection[int]) -> None:
         self.heights, self.is_disguised = heights, False
         self.loops: dict[Equation, Loop] = {}
         self.marks: dict[Var, Mark] = {}
+        self.declared: dict[Var, list[Mark]] = {}
         self._origins: dict[Var, Var] = {}
         self._computed: set[Var] = set()
         self.top = Flat(jaxpr, self._expand)
@@ -56,6 +58,16 @@ class Graph:
     def origin(self, var: Var) -> Var:
         """The variable of which `var` is a copy, a cast, or the value in or after a loop."""
         return self._origins.get(var, var)
+
+    def users(self, variables: Iterable[Var]) -> list[Equation]:
+        """The equations that read any of these. Only its body can read a loop's constant."""
+        wanted, found = set(variables), []
+        for scope in self.top, *(x.body for x in self.loops.values()):
+            for equation in scope.equations:
+                loop = self.loops.get(equation)
+                read = [*loop.starts, *loop.others, *loop.body.outputs] if loop else equation.invars
+                found += [] if wanted.isdisjoint(read) else [equation]
+        return found
 
     def _expand(self, equation: Equation) -> Any:
         name, operands, results = equation.primitive.name, equation.invars, equation.outvars
@@ -74,8 +86,8 @@ class Graph:
             self.loops[equation] = loop = Loop(equation)
             for start, *later in zip(loop.starts, loop.carries, loop.results, strict=True):
                 self._origins |= dict.fromkeys(later, self.origin(start))
+            self._computed.update(loop.slices)
             loop.flatten(self._expand)
-            self._computed.update(loop.body.inputs[len(loop.constants) :])
             return None
         fills = name == "broadcast_in_dim" and not shape(operands[0])
         if fills or name in COPIES or name == "convert_element_type":
@@ -87,6 +99,11 @@ class Graph:
     def _adopt(self, found: Mark) -> bool:
         """Whether the arrays of this mark can be up to date from the start, as they now will be."""
         arrays, book = ([*map(self.origin, part)] for part in (found.arrays, found.book))
+        if found.use is Use.READ:
+            if None not in arrays + book and self._computed.isdisjoint(arrays + book):
+                marks = self.declared.setdefault(book[0], [])
+                marks.append(found._replace(arrays=arrays, book=book))
+            return True
         if None in book or shape(found.book[1]):  # It is in disguise, or under `vmap`.
             return False
         if not shape(book[0]):  # The step has just made it.

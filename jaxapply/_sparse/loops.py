@@ -16,6 +16,7 @@ class Loop:
         length: The number of rounds, if it is known.
         starts, carries, ends, results: For each carried value, its variable before the loop, at
             the start of a round, at the end of a round and after the loop.
+        slices: What a round of a `scan` gets of each stacked input.
         others: The variables whose values it needs, apart from those and the constants.
     """
 
@@ -32,9 +33,11 @@ class Loop:
         self.constants, self.starts = operands[first:last], operands[last : last + count]
         self.carries: list[Var] = [core.Var(x.aval) for x in equation.outvars[:count]]
         self.results = equation.outvars[:count]
+        stacked = opened(self._jaxpr)[0].invars[len(self.constants) + count :]
+        self.slices: list[Var] = [core.Var(x.aval) for x in stacked]
 
     def flatten(self, expand: Callable[[Equation], Any]) -> None:
-        self.body = Flat(self._jaxpr, expand, [*self.constants, *self.carries])
+        self.body = Flat(self._jaxpr, expand, [*self.constants, *self.carries, *self.slices])
         self.ends = self.body.outputs[: len(self.carries)]
 
     def tested(self) -> list[Var]:

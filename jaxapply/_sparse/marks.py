@@ -1,12 +1,12 @@
 """Calls that tell `sparse` which of a step's arguments are behind, and by which book.
 
-Each is a named `jit` from some arrays and their book to the same up to date. That is all they mean
-to anything else, so they need no rules of their own.
+Each is a named `jit` from some arrays and their book to the same up to date, or to nothing. That is
+all they mean to anything else, so they need no primitive of their own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -32,27 +32,39 @@ _NAMES = {use: f"jaxapply.{use.name.lower()}" for use in Use}
 _USES = {name: use for use, name in _NAMES.items()}
 
 
-def up_to_date(
-    use: Use, layout: Layout, arrays: Sequence[Array], book: Book
-) -> tuple[list[Array], Book]:
+def declare(layout: Layout, arrays: Sequence[Array], book: Book) -> None:
+    """Computes nothing, and leaves it to an outer `sparse` to read the arrays up to date."""
+    _named(Use.READ, layout)(arrays, book)
+
+
+def up_to_date(layout: Layout, arrays: Sequence[Array], book: Book) -> tuple[list[Array], Book]:
     """The arrays up to date, as new values that a dense step can go on from."""
-    return _named(use, _computed, layout)(arrays, book)
+    return _named(Use.UPDATE, layout)(arrays, book)
 
 
 def settled(
     layout: Layout, arrays: Sequence[Array], book: Book, seed: Seed | None = None
 ) -> tuple[list[Array], Book]:
     """The arrays up to date in place, rounded at random if given a `seed`."""
-    return _named(Use.SETTLE, _in_place, layout)(arrays, book, seed)
+    return _named(Use.SETTLE, layout)(arrays, book, seed)
 
 
 @cache
-def _named(use: Use, function: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
-    named: Any = partial(function, layout)
+def _named(use: Use, layout: Layout) -> Callable[..., Any]:
+    def named(arrays: Sequence[Array], book: Book, *seed: Any) -> Any:
+        if use is Use.READ:
+            return ()
+        if book.age.ndim:  # The states of several models are stacked.
+            return jax.vmap(lambda *x: named(*x, *seed))(arrays, book)
+        return (_in_place if seed else _computed)(layout, arrays, book, *seed)
+
+    def derivative(primals: Any, tangents: Any) -> Any:
+        """Arrays that are behind stand for their values up to date, so it passes unchanged."""
+        return (results := call(*primals)), tangents[: len(results)]
+
     named.__name__ = f"{_NAMES[use]} {layout}"
     call = jax.custom_jvp(jax.jit(named))
-    # Arrays that are behind stand for their values up to date, so a derivative passes unchanged.
-    call.defjvp(lambda primals, tangents: (call(*primals), tangents[:2]))
+    call.defjvp(derivative)
     return call
 
 
@@ -90,8 +102,8 @@ def mark(equation: Equation, operands: Sequence[Var]) -> Mark | None:
     layout = Layout.parse(text)
     count, end = len(layout.rows), len(layout.rows) + book_size(layout)
     given, results = ([*map(shape, x)] for x in (equation.invars[:end], equation.outvars))
-    if given != results or len(results) != end:  # JAX has split the call, or dropped parts of it.
-        operands = [None] * end
+    if len(given) != end or results != given * (_USES[kind] is not Use.READ):
+        operands = [None] * end  # JAX has split the call, or dropped parts of it.
     return Mark(layout, [*operands[:count]], [*operands[count:end]], _USES[kind])
 
 

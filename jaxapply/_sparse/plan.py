@@ -176,9 +176,10 @@ class Plan(Talls):
         table, top = found.arrays[0], self.graph.top
         if sum(self.head[x.arrays[0]] is self.head[table] for x in self.graph.marks.values()) > 1:
             self.block([table], "shares", None)
-        for equation in top.equations:
-            if not set(found.book).isdisjoint(equation.invars):
-                self.block([table], "reads", equation)
+        for equation in self.graph.users(found.book):
+            self.block([table], "reads", equation)
+        if shape(found.book[1]):  # The states of several models are stacked.
+            self.block([table], "hides", None)
         formulas = {i: self.formulas[x] for i, x in results.items()}
         lag = marked_lag(found, top, formulas, in_order=self.kept is not None)
         if lag is None:

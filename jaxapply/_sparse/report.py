@@ -41,7 +41,7 @@ _TEXTS = {
     "strays": (
         "{} changes or keeps its unused rows in a way that `catch_up` does not record",
         "Put all that changes the table inside `catch_up`, and return the table and its state "
-        "once each. A scan of steps can also carry an average of the weights",
+        "once each. For several steps, or an average of the weights, use a scan",
     ),
     "shares": (
         "{} has a second state of `catch_up` for it, or joins it with another such table",

@@ -26,8 +26,8 @@ def finish(
     books = []
     for lag, own in zip(lags, stamps, strict=True):
         old = values.book(lag)._replace(stamps=own)
-        evaluate = evaluator(values.value, old.ledger[0].dtype)
-        new, due = ledger.recorded(lag.layout, old, lag.step or {}, evaluate)
+        number = evaluator(values.value, old.ledger[0].dtype)
+        new, due = ledger.recorded(lag.layout, old, lag.step or {}, number)
         books.append(new._replace(stamps=sweep(results, lag, old, due, seed(values, lag, outputs))))
     return results, books
 

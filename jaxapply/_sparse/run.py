@@ -97,7 +97,6 @@ def _loop(values: Values, loop: Loop) -> None:
 
 def _rounds(values: Values, loop: Loop, sums: list[int]) -> tuple[list[Any], list[Any]]:
     """The results of a loop apart from its `sums`, and what its rounds add to each of those."""
-    inputs = loop.body.inputs[len(loop.constants) + len(loop.carries) :]
     own = [i for i in range(len(loop.results)) if i not in sums]
     carries, ends = [loop.carries[i] for i in own], [loop.ends[i] for i in own]
     lags = [x._replace(positions=[*map(own.index, x.positions)]) for x in values.plan.lags[loop]]
@@ -110,7 +109,7 @@ def _rounds(values: Values, loop: Loop, sums: list[int]) -> tuple[list[Any], lis
         return jax.tree.map(lambda x: vary_like(x, *arrays), (book, no_seed))
 
     def step(carry: Any, parts: Any) -> Any:
-        inner = values.fork(zip([*carries, *inputs], [*carry[0], *parts], strict=True))
+        inner = values.fork(zip([*carries, *loop.slices], [*carry[0], *parts], strict=True))
         inner.readers.clear()
         for lag, (book, _) in zip(lags, carry[1], strict=True):
             inner.fall_behind(lag, book)

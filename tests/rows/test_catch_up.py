@@ -121,7 +121,7 @@ def test_select_rows_reads_up_to_date(behind):
 
 def test_a_reader_must_say_which_of_two_tables_the_state_is_for(behind):
     read = ja.sparse(lambda a, b, state: a["table"][IDS] + b["table"][IDS])
-    with pytest.raises(ValueError, match=r"sparse: `step` must call `ja.settle.*2 arguments"):
+    with pytest.raises(ValueError, match=r"sparse: `step` must call `ja.settle.*`a.*` and `b\["):
         read(PARAMS, *behind[0])
 
 

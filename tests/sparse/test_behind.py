@@ -35,10 +35,16 @@ def states():
 
 def test_a_table_that_is_read_whole_comes_back_as_it_was():
     def step(params, opt_state):
-        return params | {"head": params["table"].mean(0)}
+        return params | {"head": params["table"].mean(0)}, opt_state
 
     behind, dense = states()
-    close(ja.settle(jax.jit(ja.sparse(step))(*behind), behind[1])[0], step(*dense), 1e-4)
+    params, _ = jax.jit(ja.sparse(step))(*behind)
+    close(ja.settle(params, behind[1])[0], step(*dense)[0], 1e-4)
+
+
+def test_a_table_is_not_exported_behind():
+    with pytest.raises(ValueError, match=r"`ja.settle.*returns `params\['table'\]` without its st"):
+        ja.sparse(lambda params, opt_state: params)(*states()[0])
 
 
 def test_a_table_may_be_edited_if_its_state_is_returned_too():
@@ -47,7 +53,7 @@ def test_a_table_may_be_edited_if_its_state_is_returned_too():
 
     behind, dense = states()
     close(ja.settle(*jax.jit(ja.sparse(edit))(*behind))[0], edit(*dense)[0], 1e-4)
-    with pytest.raises(ValueError, match=r"`ja.settle.*changed `args\[0\]\['table'\]` without"):
+    with pytest.raises(ValueError, match=r"`ja.settle.*returns `args\[0\]\['table'\]` without"):
         ja.sparse(lambda *args: edit(*args)[0])(*behind)
 
 
@@ -71,9 +77,13 @@ def test_a_step_that_changes_its_arguments_first_reads_them_up_to_date():
 
 def test_a_state_whose_table_is_in_doubt_is_refused():
     (params, opt_state), dense = states()
-    with pytest.raises(ValueError, match="which table a state belongs to, got 0 arguments"):
+    with pytest.raises(
+        ValueError, match="which table a state belongs to, got no argument with a path"
+    ):
         ja.sparse(lambda table, _: table[IDS])(params["table"], opt_state)
-    with pytest.raises(ValueError, match="which table a state belongs to, got 2 arguments"):
+    with pytest.raises(
+        ValueError, match=r"belongs to, got `x\['table'\]` and `args\[1\]\['table'\]`"
+    ):
         ja.sparse(lambda x, *_: loss(x, IDS))(params, jax.tree.map(jnp.copy, params), opt_state)
     read = strictly(lambda x, _, opt_state: loss(ja.settle(x, opt_state)[0], BATCHES[0]))
     close(jax.jit(read)(params, params, opt_state), loss(dense[0], BATCHES[0]), 1e-4)
@@ -151,3 +161,56 @@ def test_a_gradient_is_that_of_the_dense_weights(read, densely, around):
 
     behind, dense = states()
     close(jax.jit(around(partial(gradient, read)))(*behind), gradient(densely, *dense), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: jax.lax.scan(lambda x, ids: (x, evaluate(x, ids)), x, BATCHES[:3])[1],
+        lambda x: jax.lax.cond(x[0]["head"][0] < 99, evaluate, lambda *_: 0.0, x, BATCHES[0]),
+        lambda x: evaluate(x, BATCHES[0]) + 0 * optax.tree.norm(x[1]),
+    ],
+    ids=["scan", "cond", "norm"],
+)
+def test_a_function_may_use_the_state_for_something_else(read):
+    behind, dense = states()
+    close(jax.jit(ja.sparse(read))(behind), read(dense), 1e-4)
+
+
+def test_a_step_by_hand_stays_on_rows():
+    def step(state, ids):
+        rows = ja.select_rows(state[0], {"table": ids, "head": None}, state[1])
+        return ja.update_rows(TX, rows.params, state[1], state[0], rows)
+
+    behind, _ = states()
+    close(jax.jit(strictly(step))(behind, IDS), step(behind, IDS))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ja.sparse], ids=["plain", "nested"])
+@pytest.mark.parametrize("over", [jax.vmap, lambda f: partial(jax.lax.map, f)], ids=["vmap", "map"])
+def test_the_states_of_several_models_may_be_stacked(over, wrap):
+    def run(tx, wrap, state):
+        both = jax.tree.map(lambda x, y: jnp.stack([x, y]), state, start(tx))
+        read = wrap[0](over(wrap[1](lambda x: evaluate(x, BATCHES[0]))))
+        step = wrap[0](over(wrap[1](lambda x: stepper(tx)(x, BATCHES[1])[0])))
+        return jax.jit(read)(both), jax.vmap(ja.settle)(*jax.jit(step)(both))[0]
+
+    behind, dense = states()
+    close(run(TX, (ja.sparse, wrap), behind), run(ADAMW, [lambda f: f] * 2, dense), 1e-4)
+
+
+@pytest.mark.parametrize("inside", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
+def test_a_decorated_loss_keeps_its_step_on_rows(inside):
+    def step(tx, wrap, state, batches):
+        own = inside(wrap(lambda params, state, ids: loss(params, ids)))
+
+        def add(total, ids):
+            return optax.tree.add(total, jax.grad(own)(state[0], state, ids)), None
+
+        grads, _ = jax.lax.scan(add, optax.tree.zeros_like(state[0]), batches)
+        return ja.apply_gradients(tx, grads, state[1], state[0])
+
+    (behind, dense), nested = states(), partial(step, TX, ja.sparse)
+    actual, _ = ja.settle(*jax.jit(strictly(nested))(behind, BATCHES[:2]))
+    close(actual, step(ADAMW, lambda f: f, dense, BATCHES[:2])[0], 1e-4)
+    assert_little_scratch(nested, behind, BATCHES[:2])

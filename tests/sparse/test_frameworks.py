@@ -80,6 +80,9 @@ def test_nnx_modules_are_updated_in_place(tx):
             jitted(model, optimizer, metrics, ids)
         read = nnx.jit(wrap(lambda model, optimizer, ids: model.layers[0](ids)))
         params = nnx.as_pure(nnx.state(model, nnx.Param))
+        if isinstance(optimizer.opt_state, ja.CatchUpState):
+            with pytest.raises(TypeError, match=r"settle: `opt_state` must hold plain.*as_pure"):
+                ja.settle(nnx.state(model, nnx.Param), optimizer.opt_state)
         settled, _ = ja.settle(params, nnx.as_pure(optimizer.opt_state))
         return settled, metrics.compute(), read(model, optimizer, BATCHES[0])
 

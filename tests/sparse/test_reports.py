@@ -104,7 +104,7 @@ def test_an_average_beside_catch_up_is_told_to_scan():
         state, _ = stepper(tx)(state, IDS)
         return state, optax.incremental_update(state[0], average, 0.1)
 
-    with pytest.raises(ValueError, match=r"`catch_up` does not record.*A scan of steps"):
+    with pytest.raises(ValueError, match=r"`catch_up` does not record.*average.*use a scan"):
         jax.eval_shape(strictly(step), start(tx), PARAMS)
 
 
