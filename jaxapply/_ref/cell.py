@@ -46,13 +46,13 @@ class Cell(checks.InPlace):
         sharding: What updates must keep, or None on one device.
         owner: A weak reference to the `Ref`.
         identify: Called when code asks which `Ref` this is. A trace's stand-in raises there.
-        lender: For a copy that JAX made of an argument, something true until that call ends.
+        lender: For a copy that JAX made of an argument, what gives None once that call has ended.
     """
 
     owner: Callable[[], Any]
     type: Any
     identify: Callable[[], Any] = tuple
-    lender: Callable[[], Any] = tuple
+    lender: Callable[[], Any] = type(None)
 
     def __init__(self, array: Any) -> None:
         self.array = array

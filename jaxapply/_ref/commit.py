@@ -29,7 +29,7 @@ def turn_of(cells: Iterable[Cell]) -> Atomic:
 def donating(jitted: Step, written: list[Cell], read: list[Cell], operands: Any) -> list[Array]:
     """Lets `jitted` overwrite the arrays. Returns all of its results."""
     for cell in written:
-        if cell.lender():
+        if cell.lender() is not None:
             raise TypeError(COPIED)
     for x in operands if written else ():
         if hasattr(x, "block_until_ready"):  # If computing it fails, it would spoil the new values.

@@ -3,7 +3,8 @@
 import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Never, Protocol, Self, TypeAlias, cast
 
 import jax
@@ -52,16 +53,16 @@ class Slices(Protocol):
     def values(self) -> Any: ...
 
 
-@dataclass(frozen=True)
-class _Origin:
-    """Carries a flattened `Ref`'s labels, trace and leaf, without telling structures apart."""
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Origin(frozenset[Never]):
+    """Notes on a flattened `Ref`. All are equal, as empty sets, by code that no signal can stop."""
 
-    labels: dict[str, Any] = field(compare=False, repr=False)
-    trace: Any = field(compare=False, repr=False)
-    leaf: Callable[[], Any] = field(default=tuple, compare=False, repr=False)
+    labels: dict[str, Any]
+    trace: Any = None
+    leaf: Callable[[], Any] = tuple
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Origin, (self.labels, None)
+        return partial(_Origin, labels=self.labels), ()
 
 
 class _Scatter(Protocol):
@@ -254,7 +255,7 @@ class Ref(Operators):
         copied = type(self._cell) is Traced and leaf is self._cell.array and not self._cell.home
         here = current_trace() if SCOPE.value and not copied else None
         watched = weakref.ref(leaf) if isinstance(leaf, Array) else tuple
-        return (leaf,), _Origin(self._labels(), here, watched)
+        return (leaf,), _Origin(labels=self._labels(), trace=here, leaf=watched)
 
     @classmethod
     def tree_unflatten(cls, origin: _Origin, children: tuple[Any]) -> Self:

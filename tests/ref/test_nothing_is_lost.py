@@ -109,6 +109,17 @@ def test_a_handler_that_raises(send, name, error, size):
         pool.submit(calls[0]).result(60)
 
 
+def test_structures_are_compared_without_running_python():
+    """JAX would turn a handler's exception in there into a `ValueError`."""
+    first, second = (jax.tree.structure(ja.Ref(1.0, name=x)) for x in "ab")
+    events = []
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    same = first == second and hash(first) == hash(second)
+    sys.setprofile(None)
+    assert same
+    assert "call" not in events
+
+
 @posix
 @each("size", [SMALL, LARGE])
 def test_a_handler_that_saves(send, size):
