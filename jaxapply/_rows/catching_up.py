@@ -17,7 +17,7 @@ from .._core.skipping import skipping_none
 from .._core.transform import Transform, hyper
 from .._core.types import ScalarOrSchedule, Tree
 from .._sparse.ledger import new_book
-from .._sparse.marks import settled, up_to_date
+from .._sparse.marks import settled, up_to_date, with_missed
 from .._sparse.state import (
     Account,
     CatchUpState,
@@ -130,13 +130,6 @@ def _update(tx: Any, updates: Tree, state: Any, params: Tree = None, **extra_arg
     current, state = _caught_up(_OP, params, state, lambda _, *x: up_to_date(*x), by_path(updates))
     update, shown = partial(tx.update, **extra_args), _with_frozen(current, state)
     steps, inner = skipping_none(update, updates, state.inner, shown)
-
-    def with_missed(step: Any, new: Any, old: Any) -> Any:
-        if step is None or new is old:
-            return step
-        own, new, old = (jnp.asarray(x, wide(step.dtype)) for x in (step, new, old))
-        return (own + jnp.where(new == old, 0, new - old)).astype(step.dtype)  # Also at infinity.
-
     steps = jax.tree.map(with_missed, steps, current, params, is_leaf=is_none)
     return steps, state._replace(inner=inner)
 

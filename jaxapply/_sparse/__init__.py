@@ -9,7 +9,8 @@ The files, in the order of the work:
     idle           formulas for the rows that the step does not use, with `coefficients`
     values, run    compute the plan, with `devices` and `results`
     ledger         lets unused rows catch up, with `layout` and `lags`
-    state, marks   keep a ledger between calls, for `catch_up`, with `unmarked`
+    state, marks   keep a ledger between calls, for `catch_up`, with `claims`, `unmarked`
+                   and `returned`
     derivative     differentiates the step as it was written
 """
 

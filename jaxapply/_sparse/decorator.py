@@ -12,12 +12,13 @@ from .._function.values import on_values
 from .._jaxpr import Var, evaluate, opened, shape
 from . import report
 from .arguments import Call
+from .claims import declare_given, given_heights
 from .derivative import as_written, with_derivative
 from .graph import Graph
-from .marks import Use
 from .plan import Plan, heights_in
+from .returned import check_pairs, handed_back, passed_on
 from .run import run
-from .unmarked import declare_given, given_heights, mark_given, unsettled
+from .unmarked import mark_given
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -99,18 +100,14 @@ def traced(function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, li
 
 def _planned(jaxpr: Any, call: Call, strict: bool) -> Plan:
     graph = Graph(jaxpr, heights_in(jaxpr) | given_heights(call.arguments))
-    given, results = graph.top.inputs[: len(call.arrays)], graph.top.outputs
+    given = graph.top.inputs[: len(call.arrays)]
 
     def name(var: Var) -> str:
         return call.name(given.index(var)) if var in given else var.aval.str_short()
 
-    mark_given(graph, call.with_arrays(given), name)
+    unmarked = mark_given(graph, call.with_arrays(given), name)
     plan = Plan(graph)
-    for mark in graph.marks.values():
-        returned = mark.arrays[0] in results or plan.new_tables(mark)
-        if mark.use is Use.READ and returned and mark.book[0] not in results:
-            found = f"one that returns `{name(mark.arrays[0])}` without its state"
-            raise unsettled("change or export a table of `catch_up`", found)
+    check_pairs(plan, unmarked, name)
     if text := report.dense_tables(plan, name):
         if strict:
             raise ValueError(f"sparse: {text}")
@@ -121,15 +118,12 @@ def _planned(jaxpr: Any, call: Call, strict: bool) -> Plan:
 
 
 def _results(plan: Plan, jaxpr: Any, arrays: list[Any]) -> list[Any]:
-    graph, passed_on = plan.graph, plan.passed_on()
-    # Updates that the caller applies must hold the missed steps, as they do in the plain step.
-    handed_back = [key for key, mark in graph.marks.items() if plan.returns_updates(mark)]
-    for key in handed_back:
-        del graph.marks[key]
+    graph, same = plan.graph, passed_on(plan)
     dense = functools.partial(as_written, graph, jaxpr)
-    if handed_back or not (plan.on_rows or graph.marks):
+    leaves_updates = any(handed_back(graph, x) for x in graph.marks.values())
+    if leaves_updates or not (plan.on_rows or graph.marks):
         results = dense(*arrays)
     else:
         results = with_derivative(lambda *x: run(plan, x), dense, *arrays)
     # A table that is only read comes back as it was, like its state.
-    return [arrays[passed_on[i]] if i in passed_on else x for i, x in enumerate(results)]
+    return [arrays[same[i]] if i in same else x for i, x in enumerate(results)]

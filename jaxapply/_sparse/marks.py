@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
+from .._core.numerics import wide
 from .._core.rounding import Seed
 from .._jaxpr import Equation, Var, inner_jaxprs, shape
 from .layout import Layout
@@ -47,6 +48,14 @@ def settled(
 ) -> tuple[list[Array], Book]:
     """The arrays up to date in place, rounded at random if given a `seed`."""
     return _named(Use.SETTLE, layout)(arrays, book, seed)
+
+
+def with_missed(step: Any, new: Any, old: Any) -> Any:
+    """An update that also takes the `old` table to the `new` one, which is up to date."""
+    if step is None or new is old:
+        return step
+    own, new, old = (jnp.asarray(x, wide(step.dtype)) for x in (step, new, old))
+    return (own + jnp.where(new == old, 0, new - old)).astype(step.dtype)  # Also at infinity.
 
 
 @cache

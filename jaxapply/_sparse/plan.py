@@ -14,9 +14,9 @@ from .access import Access, access
 from .bags import bags_in, may_be_a_bag
 from .devices import is_explicit
 from .graph import Graph, nested
-from .lags import Lag, keeps, loop_lag, marked_lag
+from .lags import Lag, loop_lag, marked_lag
 from .loops import Loop
-from .marks import Mark, Use, mark
+from .marks import Mark, mark
 from .tall import Obstacle, Talls
 
 
@@ -100,28 +100,6 @@ class Plan(Talls):
 
     def obstacle(self, head: Var) -> Obstacle | None:
         return next((x for var, x in self.obstacles.items() if self.head[var] is head), None)
-
-    def new_tables(self, found: Mark) -> list[Var]:
-        """The results that may be new values of a marked table or of its slots."""
-        top, head = self.graph.top, self.head[found.arrays[0]]
-        new = (x for x in top.outputs if x not in top.inputs and shape(x) == shape(found.arrays[0]))
-        return [x for x in new if head in (self.head.get(x), self.head.get(self.graph.origin(x)))]
-
-    def returns_updates(self, found: Mark) -> bool:
-        """Whether the step returns a new state and the table's updates, but no new table."""
-        table, new, graph = found.arrays[0], self.new_tables(found), self.graph
-        sums = (x for x in graph.maker.values() if x.primitive.name in ("add", "sub"))
-        applied = any([*map(graph.origin, x.invars)].count(table) == 1 for x in sums)
-        applied |= any(x not in self.derived or keeps(self.formulas[x], table) for x in new)
-        return found.book[0] in graph.top.outputs and bool(new) and not applied
-
-    def passed_on(self) -> dict[int, int]:
-        """For each result that is an argument as it was given, the position of that."""
-        top = self.graph.top
-        marks = (x for x in self.graph.marks.values() if x.use is Use.SETTLE or self.new_tables(x))
-        changed = {x for found in marks for x in found.arrays + found.book}
-        given = {x: i for i, x in enumerate(top.inputs) if x not in changed}
-        return {i: given[x] for i, x in enumerate(top.outputs) if x in given}
 
     def _gather(self, first: Var) -> None:
         members = dict.fromkeys(reachable([first], self.links.__getitem__))

@@ -74,21 +74,34 @@ def is_state(node: Any) -> bool:
     return isinstance(node, CatchUpState)
 
 
+def is_untyped(node: Any) -> bool:
+    return isinstance(node, Mapping) and node.keys() >= {"inner", "stamps", "ledgers"}
+
+
 def states_in(op: str, opt_state: Any) -> tuple[list[Any], Any]:
     """Flattens `opt_state` down to the states of `catch_up`, which must still have their type."""
 
     def ends(node: Any) -> bool:
         if isinstance(node, Mapping) and node.keys() >= {"inner", "stamps", "clocks"}:
             raise _outdated(op)
-        if isinstance(node, Mapping) and node.keys() >= {"inner", "stamps", "ledgers"}:
-            wanted = (
-                "keep its types (restore a checkpoint with `tx.init(params)` as its target, and "
-                "read an NNX optimizer with `nnx.as_pure(optimizer.opt_state)`)"
-            )
-            raise TypeError(checks.must(op, "opt_state", wanted, "a dict for a CatchUpState"))
+        if is_untyped(node):
+            raise untyped(op)
         return is_state(node)
 
     return jax.tree.flatten(opt_state, ends)
+
+
+def untyped(op: str) -> TypeError:
+    wanted = (
+        "keep its types (restore a checkpoint with `tx.init(params)` as its target; with NNX, give "
+        "`sparse` the optimizer itself, and `settle` its `nnx.as_pure(optimizer.opt_state)`)"
+    )
+    return TypeError(checks.must(op, "opt_state", wanted, "a dict for a CatchUpState"))
+
+
+def unsettled(purpose: str, found: str) -> ValueError:
+    wanted = f"call `ja.settle(params, opt_state)` to {purpose}"
+    return ValueError(checks.must("sparse", "step", wanted, found))
 
 
 def _outdated(op: str) -> TypeError:

@@ -1,11 +1,12 @@
 """Other functions than the training step, given a table of `catch_up` whose rows are behind."""
 
-from functools import cache, partial
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from behind import ADAMW, TX, evaluate, states
 from steps import (
     BATCHES,
     IDS,
@@ -13,7 +14,6 @@ from steps import (
     assert_little_scratch,
     close,
     loss,
-    one_by_one,
     start,
     stepper,
     strictly,
@@ -21,16 +21,7 @@ from steps import (
 
 import jaxapply as ja
 
-ADAMW = optax.adamw(0.05, weight_decay=0.1)
-TX = ja.catch_up(ADAMW)
 pytestmark = pytest.mark.filterwarnings("ignore:sparse.* densely")
-
-
-@cache
-def states():
-    """One that is behind, and the dense one that it stands for."""
-    behind = one_by_one(strictly(stepper(TX)), start(TX), BATCHES[:10])
-    return behind, one_by_one(stepper(ADAMW), start(ADAMW), BATCHES[:10])
 
 
 def test_a_table_that_is_read_whole_comes_back_as_it_was():
@@ -42,18 +33,13 @@ def test_a_table_that_is_read_whole_comes_back_as_it_was():
     close(ja.settle(params, behind[1])[0], step(*dense)[0], 1e-4)
 
 
-def test_a_table_is_not_exported_behind():
-    with pytest.raises(ValueError, match=r"`ja.settle.*returns `params\['table'\]` without its st"):
-        ja.sparse(lambda params, opt_state: params)(*states()[0])
-
-
 def test_a_table_may_be_edited_if_its_state_is_returned_too():
     def edit(params, opt_state):
         return params | {"table": params["table"].at[0].set(1)}, opt_state
 
     behind, dense = states()
     close(ja.settle(*jax.jit(ja.sparse(edit))(*behind))[0], edit(*dense)[0], 1e-4)
-    with pytest.raises(ValueError, match=r"`ja.settle.*returns `args\[0\]\['table'\]` without"):
+    with pytest.raises(ValueError, match=r"`ja.settle.*returns `args\[0\]\['table'\]` or a"):
         ja.sparse(lambda *args: edit(*args)[0])(*behind)
 
 
@@ -78,7 +64,7 @@ def test_a_step_that_changes_its_arguments_first_reads_them_up_to_date():
 def test_a_state_whose_table_is_in_doubt_is_refused():
     (params, opt_state), dense = states()
     with pytest.raises(
-        ValueError, match="which table a state belongs to, got no argument with a path"
+        ValueError, match="which table a state belongs to, got no array with a path"
     ):
         ja.sparse(lambda table, _: table[IDS])(params["table"], opt_state)
     with pytest.raises(
@@ -87,10 +73,6 @@ def test_a_state_whose_table_is_in_doubt_is_refused():
         ja.sparse(lambda x, *_: loss(x, IDS))(params, jax.tree.map(jnp.copy, params), opt_state)
     read = strictly(lambda x, _, opt_state: loss(ja.settle(x, opt_state)[0], BATCHES[0]))
     close(jax.jit(read)(params, params, opt_state), loss(dense[0], BATCHES[0]), 1e-4)
-
-
-def evaluate(state, ids):
-    return loss(state[0], ids)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,93 @@
+"""A table of `catch_up` and its state leave a function as a pair that fits, or it is refused."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from behind import ADAMW, TX, evaluate, states
+from steps import BATCHES, TABLE, close, loss, stepper
+
+import jaxapply as ja
+
+pytestmark = pytest.mark.filterwarnings("ignore:sparse.* densely")
+BATCH = BATCHES[0]
+
+
+def each(**cases):
+    return pytest.mark.parametrize("function", cases.values(), ids=cases)
+
+
+def with_table(params, table):
+    return params | {"table": table}
+
+
+def moment(opt_state):
+    return optax.tree.get(opt_state, "mu")
+
+
+def update(tx, params, opt_state):
+    return tx.update(jax.grad(loss)(params, BATCH), opt_state, params)
+
+
+@each(
+    clip=lambda _, x, state: (with_table(x, x["table"].clip(-1, 1)), state),
+    halve=lambda _, x, state: (with_table(x, x["table"] / 2), state),
+    reset=lambda _, x, state: (x, optax.tree.set(state, mu=optax.tree.zeros_like(x))),
+    log=lambda _, x, state: (x, state, optax.tree.norm(moment(state))),
+    twice=lambda _, x, state: (x, state, x["table"]),
+    unapplied=lambda tx, x, state: (x, update(tx, x, state)[1]),
+)
+def test_both_come_back_up_to_date(function):
+    behind, dense = states()
+    params, opt_state, *rest = jax.jit(ja.sparse(partial(function, TX)))(*behind)
+    params, opt_state = ja.settle(params, opt_state)
+    close((params, opt_state.inner, *rest), function(ADAMW, *dense), 1e-4)
+
+
+@each(
+    table=lambda x, state: (x, optax.tree.get(state, "count")),
+    slot=lambda x, state: moment(state),
+    replaced=lambda x, state: (with_table(x, jnp.ones_like(TABLE)), state),
+    reset=lambda x, state: optax.tree.set(state, mu=optax.tree.zeros_like(x)),
+    gradient=lambda x, state: (jax.grad(loss)(x, BATCH), state),
+    stepped=lambda x, state: update(TX, x, state)[1],
+)
+def test_one_without_the_other_is_refused(function):
+    with pytest.raises(ValueError, match=r"sparse: `step` must .* got one that returns .*without"):
+        ja.sparse(function)(*states()[0])
+
+
+def test_a_step_that_returns_its_updates_reads_up_to_date():
+    def step(tx, params, opt_state):
+        return loss(params, BATCH), *update(tx, params, opt_state)
+
+    behind, dense = states()
+    value, updates, opt_state = jax.jit(ja.sparse(partial(step, TX)))(*behind)
+    params, _ = ja.settle(optax.apply_updates(behind[0], updates), opt_state)
+    (expected, _), its_value = stepper(ADAMW)(dense, BATCH)
+    close((params, value), (expected, its_value), 1e-4)
+
+
+def test_each_of_two_models_goes_with_the_state_beside_it():
+    def both(first, second):
+        return evaluate(first, BATCH), evaluate(second, BATCH)
+
+    behind, dense = states()
+    other = jax.tree.map(jnp.negative, dense[0])
+    actual = jax.jit(ja.sparse(both))((other, TX.init(other)), behind)
+    close(actual, both((other, None), dense), 1e-4)
+
+
+def test_a_state_may_hold_numpy_scalars():
+    behind, dense = states()
+    restored = jax.tree.map(lambda x: np.asarray(x)[()], behind)
+    close(ja.sparse(evaluate)(restored, BATCH), evaluate(dense, BATCH), 1e-4)
+
+
+def test_a_state_that_has_become_a_dict_is_refused():
+    (params, opt_state), _ = states()
+    with pytest.raises(TypeError, match="sparse: `opt_state` must keep its types"):
+        ja.sparse(evaluate)((params, opt_state._asdict()), BATCH)
