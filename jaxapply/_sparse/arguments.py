@@ -81,7 +81,10 @@ class Call:
         pairs = zip(before, copies, strict=True)
         changes = [_changes(old, _contents(x), isinstance(x, self._kinds[1:])) for old, x in pairs]
         own = {id(x): _Original(i) for i, x in enumerate(copies) if changes[i] or self._is_nnx(x)}
-        copied = _Leaves((result, changes), lambda x: id(x) in own)
+        # To return a variable, as `nnx.state` does, is to return its array, which must be current.
+        variables = (x for x in _Leaves(result, self._is_nnx).leaves if id(x) in own)
+        exports = jax.tree.leaves([x for x in variables if isinstance(x, self._kinds[1:])])
+        copied = _Leaves((result, changes, exports), lambda x: id(x) in own)
         results = copied.tree([own[id(x)] for x in copied.leaves])
         self._results = _Leaves(results, lambda x: isinstance(x, jax.core.Tracer))
         traced, self._results.leaves = self._results.leaves, []
@@ -90,7 +93,7 @@ class Call:
     def finish(self, results: Sequence[Any]) -> Any:
         containers = self._containers(self.arguments)
         standing = _Leaves(self._results.tree(results), lambda x: isinstance(x, _Original))
-        result, changes = standing.tree([containers[x.position] for x in standing.leaves])
+        result, changes, _ = standing.tree([containers[x.position] for x in standing.leaves])
         for container, changed in zip(containers, changes, strict=True):
             _write(container, changed)
         return result

@@ -27,9 +27,14 @@ def mark_given(graph: Graph, arguments: Any, name: Callable[[Var], str]) -> list
     all_slots = {x for claim in claims.values() for x in claim.slots}
     for stamps, (layout, slots, parts, alike, named) in claims.items():
         book = [_as_var(graph, x) for x in parts]
-        if stamps in graph.marks or _is_read_by_hand(graph, book):
-            continue
         own = [*filter(_is_var, named)]  # The others are mutable, and cannot be followed.
+        if mark := graph.marks.get(stamps):
+            if mark.use is Use.UPDATE and own and marked.isdisjoint(own):
+                found = f"one that steps `{name(mark.arrays[0])}` in place of `{name(own[0])}`"
+                raise unsettled("replace a table of `catch_up`", found)
+            continue
+        if _is_read_by_hand(graph, book):
+            continue
         tables = [x for x in own if x not in marked] or own
         possible = tables or set(filter(_is_var, alike)) - marked
         passes = _passes_on(graph.top.outputs, stamps, slots, possible, all_slots)

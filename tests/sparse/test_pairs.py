@@ -60,6 +60,37 @@ def test_one_without_the_other_is_refused(function):
         ja.sparse(function)(*states()[0])
 
 
+@pytest.mark.filterwarnings("ignore:sparse.* donated")
+def test_another_table_is_stepped_only_after_settling():
+    def swap(tx, before, state, table):
+        params, opt_state = before(*state)
+        return stepper(tx)((with_table(params, table), opt_state), BATCH)[0]
+
+    behind, dense = states()
+    with pytest.raises(ValueError, match=r"settle.* steps `table` in place of `state\[0\]"):
+        ja.sparse(swap)(TX, lambda *x: x, behind, -TABLE)
+    params, _ = ja.settle(*ja.sparse(swap)(TX, ja.settle, behind, -TABLE))
+    close(params, swap(ADAMW, lambda *x: x, dense, -TABLE)[0], 1e-4)
+
+
+def test_the_variables_of_an_nnx_model_come_back_up_to_date():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def step(model, optimizer, ids):
+        optimizer.update(model, nnx.grad(lambda model: model(ids).sum())(model))
+
+    def exported(wrap, tx):
+        model, jitted = nnx.Embed(*TABLE.shape, rngs=nnx.Rngs(0)), nnx.jit(wrap(step))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        for ids in BATCHES[:3]:
+            jitted(model, optimizer, ids)
+        before = nnx.as_pure(wrap(lambda model, _: nnx.state(model))(model, optimizer))
+        jitted(model, optimizer, BATCH)
+        return before, ja.settle(*nnx.as_pure((nnx.state(model), optimizer.opt_state)))[0]
+
+    close(exported(ja.sparse, TX), exported(lambda x: x, ADAMW), 1e-4)
+
+
 def test_a_step_that_returns_its_updates_reads_up_to_date():
     def step(tx, params, opt_state):
         return loss(params, BATCH), *update(tx, params, opt_state)
