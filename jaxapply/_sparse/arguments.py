@@ -90,8 +90,13 @@ class Call:
         traced, self._results.leaves = self._results.leaves, []
         return traced
 
-    def finish(self, results: Sequence[Any]) -> Any:
-        containers = self._containers(self.arguments)
+    def outcome(self, results: Sequence[Any]) -> Any:
+        """What `finish` would return, and a copy of `arguments` as it would leave them."""
+        arguments = self.with_arrays(self.arrays)
+        return self.finish(results, arguments), arguments
+
+    def finish(self, results: Sequence[Any], arguments: Any = None) -> Any:
+        containers = self._containers(arguments or self.arguments)
         standing = _Leaves(self._results.tree(results), lambda x: isinstance(x, _Original))
         result, changes, _ = standing.tree([containers[x.position] for x in standing.leaves])
         for container, changed in zip(containers, changes, strict=True):

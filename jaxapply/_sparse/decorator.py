@@ -16,7 +16,7 @@ from .claims import declare_given, given_heights
 from .derivative import as_written, with_derivative
 from .graph import Graph
 from .plan import Plan, heights_in
-from .returned import check_pairs, handed_back, passed_on
+from .returned import Returned, check_pairs, handed_back, passed_on
 from .run import run
 from .unmarked import mark_given
 
@@ -105,9 +105,10 @@ def _planned(jaxpr: Any, call: Call, strict: bool) -> Plan:
     def name(var: Var) -> str:
         return call.name(given.index(var)) if var in given else var.aval.str_short()
 
-    unmarked = mark_given(graph, call.with_arrays(given), name)
+    returned = Returned(graph, call)
+    unmarked = mark_given(graph, call.with_arrays(given), returned, name)
     plan = Plan(graph)
-    check_pairs(plan, unmarked, name)
+    check_pairs(plan, unmarked, returned, name)
     if text := report.dense_tables(plan, name):
         if strict:
             raise ValueError(f"sparse: {text}")

@@ -100,7 +100,7 @@ def untyped(op: str) -> TypeError:
 
 
 def unsettled(purpose: str, found: str) -> ValueError:
-    wanted = f"call `ja.settle(params, opt_state)` to {purpose}"
+    wanted = f"call `ja.settle(params, opt_state)` inside itself to {purpose}"
     return ValueError(checks.must("sparse", "step", wanted, found))
 
 

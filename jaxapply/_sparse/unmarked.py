@@ -10,10 +10,13 @@ from .._jaxpr import Var, shape
 from .claims import Claim, claims_in, untyped_stamps
 from .graph import Graph
 from .marks import Mark, Use
+from .returned import Returned
 from .state import unsettled, untyped
 
 
-def mark_given(graph: Graph, arguments: Any, name: Callable[[Var], str]) -> list[Mark]:
+def mark_given(
+    graph: Graph, arguments: Any, returned: Returned, name: Callable[[Var], str]
+) -> list[Mark]:
     """Adds those marks. `arguments` has the graph's inputs in place of its arrays."""
     for stamps in filter(_is_var, untyped_stamps(arguments)):
         tall = [x for x in graph.top.inputs if shape(x)[:1] == shape(stamps)]
@@ -38,6 +41,9 @@ def mark_given(graph: Graph, arguments: Any, name: Callable[[Var], str]) -> list
         tables = [x for x in own if x not in marked] or own
         possible = tables or set(filter(_is_var, alike)) - marked
         passes = _passes_on(graph.top.outputs, stamps, slots, possible, all_slots)
+        if passes and stamps in graph.top.outputs:
+            places = {x: returned.in_place_of(x, stamps) for x in tables}
+            passes = all(x in found or not found for x, found in places.items())
         if passes and len(own) == len(named) and not graph.users([*possible, *slots]):
             continue
         if len(tables) != 1:

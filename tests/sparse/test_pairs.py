@@ -32,6 +32,11 @@ def update(tx, params, opt_state):
     return tx.update(jax.grad(loss)(params, BATCH), opt_state, params)
 
 
+def tried(params, opt_state):
+    updates, opt_state = update(TX, params, opt_state)
+    return opt_state, loss(optax.apply_updates(params, updates), BATCH)
+
+
 @each(
     clip=lambda _, x, state: (with_table(x, x["table"].clip(-1, 1)), state),
     halve=lambda _, x, state: (with_table(x, x["table"] / 2), state),
@@ -54,6 +59,11 @@ def test_both_come_back_up_to_date(function):
     reset=lambda x, state: optax.tree.set(state, mu=optax.tree.zeros_like(x)),
     gradient=lambda x, state: (jax.grad(loss)(x, BATCH), state),
     stepped=lambda x, state: update(TX, x, state)[1],
+    tried=tried,
+    readout=lambda x, state: (x["table"] / 2, state),
+    readout_after=lambda x, state: (state, with_table(x, x["table"] / 2)),
+    cast=lambda x, state: (optax.tree.cast(x, jnp.float16), state),
+    set_aside=lambda x, state: (with_table(x, jnp.ones_like(TABLE)), state, x["table"]),
 )
 def test_one_without_the_other_is_refused(function):
     with pytest.raises(ValueError, match=r"sparse: `step` must .* got one that returns .*without"):
@@ -110,6 +120,20 @@ def test_each_of_two_models_goes_with_the_state_beside_it():
     other = jax.tree.map(jnp.negative, dense[0])
     actual = jax.jit(ja.sparse(both))((other, TX.init(other)), behind)
     close(actual, both((other, None), dense), 1e-4)
+
+
+def test_two_tables_may_not_change_places():
+    tables = {"a": TABLE, "b": -TABLE}
+    exchange = ja.sparse(lambda x, state: ({"a": x["b"], "b": x["a"]}, state))
+    with pytest.raises(ValueError, match=r"settle.* without `x\['a'\]` in its place"):
+        exchange(tables, TX.init(tables))
+
+
+@pytest.mark.filterwarnings("ignore:sparse.* donated")
+def test_a_table_that_is_only_read_may_come_back_after_its_state():
+    behind, dense = states()
+    opt_state, params, half = ja.sparse(lambda x, state: (state, x, x["table"] / 2))(*behind)
+    close((ja.settle(params, opt_state)[0], half), (dense[0], dense[0]["table"] / 2), 1e-4)
 
 
 def test_a_state_may_hold_numpy_scalars():
