@@ -1,6 +1,6 @@
 """Flattens a jaxpr. This is the one place that knows how the versions of JAX differ."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -57,6 +57,14 @@ def body(equation: Equation) -> Any:
 def inner_jaxprs(equation: Equation) -> list[Any]:
     """Every jaxpr among an equation's parameters, without its constants."""
     return list(core.jaxprs_in_params(equation.params))
+
+
+def nested(equations: Iterable[Equation]) -> Iterator[Equation]:
+    """The equations, and those inside them at any depth."""
+    for equation in equations:
+        yield equation
+        for jaxpr in inner_jaxprs(equation):
+            yield from nested(jaxpr.eqns)
 
 
 def scan_counts(equation: Equation) -> tuple[int, int]:

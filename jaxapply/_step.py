@@ -13,7 +13,7 @@ from jax import Array
 
 from ._core.rounding import Seed, check_key, is_half, round_randomly, seed_of, widened
 from ._core.skipping import skipping_none
-from ._core.types import Tree
+from ._core.types import Tree, is_none
 from ._native import fuse
 
 
@@ -78,9 +78,9 @@ def stepped(
             wide_state = widened(opt_state)
             updates, new = step(widened(grads), wide_state, widened(params))
             new = _round_slots(new, wide_state, opt_state, params, seed)
-            return add_updates(updates, params, params, seed), new
+            return _added(updates, params, seed), new
     updates, new = step(grads, opt_state, params)
-    return add_updates(updates, params, params, seed), new
+    return _added(updates, params, seed), new
 
 
 def _round_slots(new: Any, wide: Any, old: Any, params: Tree, seed: Seed) -> optax.OptState:
@@ -99,20 +99,20 @@ def _round_slots(new: Any, wide: Any, old: Any, params: Tree, seed: Seed) -> opt
     return jax.tree.map_with_path(narrowed, new)
 
 
-def add_updates(updates: Tree, params: Tree, stored: Tree, seed: Seed | None) -> Tree:
-    """Returns `params + updates` in the dtypes of `stored`, rounded at random if given a `seed`."""
+def _added(updates: Tree, params: Tree, seed: Seed | None) -> Tree:
+    """Returns `params + updates` in the dtypes of `params`, rounded at random if given a `seed`."""
     numbers = itertools.count()
 
-    def add(param: Any, update: Any, like: Any) -> Any:
+    def add(param: Any, update: Any) -> Any:
         leaf = next(numbers)
         if update is None:
             return param
-        if seed is None or not is_half(like):
-            return optax.apply_updates(param, update).astype(jnp.result_type(like))
+        if seed is None or not is_half(param):
+            return optax.apply_updates(param, update).astype(jnp.result_type(param))
         new = jnp.asarray(param, jnp.float32) + jnp.asarray(update, jnp.float32)
-        return round_randomly(new, like.dtype, seed, leaf)
+        return round_randomly(new, param.dtype, seed, leaf)
 
-    def add_all(update: Any, param: Any, like: Any) -> Any:  # A `None` may stand for a subtree.
-        return jax.tree.map(lambda x, y: add(x, update, y), param, like)
+    def add_all(update: Any, param: Any) -> Any:  # A `None` may stand for a subtree.
+        return jax.tree.map(lambda x: add(x, update), param)
 
-    return jax.tree.map(add_all, updates, params, stored, is_leaf=lambda x: x is None)
+    return jax.tree.map(add_all, updates, params, is_leaf=is_none)

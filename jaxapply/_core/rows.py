@@ -28,14 +28,15 @@ def take_or_zero(table: Array, ids: Array, depth: int = 1) -> Array:
     return _native.take(plain, table, ids)
 
 
+def zeroed(ids: Array, rows: Array) -> Array:
+    """`rows`, with zeros for padding."""
+    return jnp.where(along_rows(ids >= 0, rows), rows, jnp.zeros((), rows.dtype))
+
+
 @jax.jit
 def zero_padding(table: Array, ids: Array, rows: Array) -> Array:
-    """`rows`, which were computed from those of `table` at `ids`, with zeros for padding."""
-
-    def plain(ids: Array, rows: Array) -> Array:
-        return jnp.where(along_rows(ids >= 0, rows), rows, jnp.zeros((), rows.dtype))
-
-    return _native.mask(plain, table, ids, rows)
+    """The same as a move, for `rows` that were computed from those of `table` at `ids`."""
+    return _native.mask(zeroed, table, ids, rows)
 
 
 @partial(jax.jit, static_argnums=2)

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from .numerics import is_inexact
-from .types import Tree
+from .types import Tree, is_none
 
 
 def skipping_none(
@@ -39,7 +39,7 @@ def skipping_none(
         def choose(grad: Any, x: Any, *parts: Any) -> Any:
             return function(*parts) if grad is None else x
 
-        return jax.tree.map(choose, grads, tree, *sources, is_leaf=_is_none)
+        return jax.tree.map(choose, grads, tree, *sources, is_leaf=is_none)
 
     nodes = jax.tree.leaves(state, lambda x: _is_ours(x) or mirrors(x))
     slots = [x for x in nodes if not _is_ours(x) and mirrors(x)]
@@ -66,7 +66,7 @@ def skipping_none(
 
 def _frozen(grads: Tree, params: Tree) -> list[bool]:
     """For each parameter, whether a `None` stands for its gradient, or for a subtree around it."""
-    gaps = {path for path, x in jax.tree.leaves_with_path(grads, _is_none) if x is None}
+    gaps = {path for path, x in jax.tree.leaves_with_path(grads, is_none) if x is None}
     paths = [path for path, _ in jax.tree.leaves_with_path(params)] if gaps else []
     return [any(path[:n] in gaps for n in range(len(path) + 1)) for path in paths]
 
@@ -80,10 +80,6 @@ def _stand_in(x: Any, *slots: Any) -> Any:
 
 def _is_ours(node: Any) -> bool:
     return type(node).__module__.split(".")[0] == "jaxapply"
-
-
-def _is_none(node: Any) -> bool:
-    return node is None
 
 
 def _is_gap(node: Any) -> bool:

@@ -59,6 +59,17 @@ def _real(op: str, name: str, value: Any, limit: checks.Limit | None) -> Any:
     return checks.scalar(op, name, value, limit)
 
 
+def value_at(setting: Any, count: Array) -> Any:
+    """A number or a schedule, for the step that follows `count` finished ones."""
+    return setting(count) if callable(setting) else setting
+
+
+def check_params(op: str, params: Tree, reason: str) -> None:
+    """Refuses a call of `update` without the parameters."""
+    if params is None:
+        raise ValueError(checks.must(op, "params", f"be passed to `update`, since {reason}", None))
+
+
 def check_state(op: str, state: Any, state_type: type) -> None:
     """Refuses the state of another optimizer."""
     if not isinstance(state, state_type):
@@ -119,9 +130,8 @@ def transform(
         return state_type(count=jnp.zeros((), jnp.int32), **slots)
 
     def update(updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, Any]:
-        if params is None and rule.reads_var:
-            wanted = "be passed to `update`, since this optimizer computes their new values"
-            raise ValueError(checks.must(op, "params", wanted, None))
+        if rule.reads_var:
+            check_params(op, params, "this optimizer computes their new values")
         check_state(op, state, state_type)
         for slot in state_type._field_defaults:  # These slots come with an option.
             absent = getattr(state, slot) is None
@@ -136,7 +146,7 @@ def transform(
             for path, grad, parts in leaves
             if grad is not None
         ]
-        hypers = {name: x(state.count) if callable(x) else x for name, x in given.items()}
+        hypers = {name: value_at(x, state.count) for name, x in given.items()}
         count, stepped = _kernel(rule, flags, derive, state.count, arrays, hypers)
         stepped = iter(stepped)
         new = [

@@ -22,3 +22,8 @@ DType: TypeAlias = jax.typing.DTypeLike | None
 
 Duplicates: TypeAlias = Literal["sequential", "sum"]
 """Whether a repeated index takes a step each time, or one step on its summed gradient."""
+
+
+def is_none(node: Any) -> bool:
+    """The `is_leaf` that makes each `None` a leaf of a `Tree`."""
+    return node is None

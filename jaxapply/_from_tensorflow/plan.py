@@ -9,7 +9,7 @@ import jax
 import optax
 
 from .._core import checks
-from .._core.transform import Transform
+from .._core.transform import Transform, value_at
 from .._core.types import ScalarOrSchedule, Tree
 from .._rows import catch_up
 from . import table
@@ -17,7 +17,7 @@ from .accumulation import accumulate
 from .average import keep_average
 from .exclusions import mask_for
 from .refusal import refusal
-from .transforms import clip_by_global_norm, clip_by_leaf_norm, decay_before, in_float32, rate_at
+from .transforms import clip_by_global_norm, clip_by_leaf_norm, decay_before, in_float32
 
 Carry = Callable[[Any, Tree], Any]
 """Takes one layer's fresh state and the parameters, and returns it with a run's values in it."""
@@ -153,7 +153,7 @@ class Plan:
         decay, cycle = self.settings.get("decay"), self.cycle
         # Nadam uses this legacy option for something else.
         if decay and "decay" not in self.recipe.arguments.values():
-            return lambda count: rate_at(rate, count) / (1 + decay * count.astype(float))
+            return lambda count: value_at(rate, count) / (1 + decay * count.astype(float))
         if cycle > 1 and callable(rate):
             # A schedule counts batches, and a step comes with the last batch of its cycle.
             return lambda count: rate(count * cycle + (cycle - 1))

@@ -11,7 +11,8 @@ from jax import Array
 from .._core import checks
 from .._core.numerics import sqrt
 from .._core.rounding import is_half, widened
-from .._core.types import ScalarOrSchedule, Tree
+from .._core.transform import value_at
+from .._core.types import ScalarOrSchedule, Tree, is_none
 from .._optimizers.legacy_rmsprop import LegacyRMSpropState
 from .._optimizers.nadam import LegacyNadamState
 from .refusal import refusal
@@ -20,14 +21,9 @@ from .refusal import refusal
 LegacyRMSpropState.__module__ = LegacyNadamState.__module__ = __name__
 
 
-def rate_at(learning_rate: ScalarOrSchedule, count: Array) -> Any:
-    """The rate of the step that follows `count` finished ones."""
-    return learning_rate(count) if callable(learning_rate) else learning_rate
-
-
 def by_gradient(function: Callable[..., Any], updates: Tree, *trees: Tree) -> Tree:
     """`jax.tree.map`, which also passes each `None` in `updates`, with what it stands for."""
-    return jax.tree.map(function, updates, *trees, is_leaf=lambda x: x is None)
+    return jax.tree.map(function, updates, *trees, is_leaf=is_none)
 
 
 def need_params(op: str, params: Tree, verb: str) -> None:
@@ -93,7 +89,7 @@ def decay_before(
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         need_params(op, params, "decays")
-        share = weight_decay * rate_at(learning_rate, state.count)
+        share = weight_decay * value_at(learning_rate, state.count)
 
         def shrink(decays: bool | None, x: Any) -> Any:
             return x - x * jnp.asarray(share, jnp.result_type(x)) if decays else x

@@ -12,6 +12,7 @@ from jax.core import Tracer
 from jax.extend import core
 
 from .. import _jaxpr
+from .._core.types import is_none
 from .._native import eager
 from .._ref.cell import ESCAPED, SCOPE, Cell, Traced, staged
 from .._ref.commit import debugging, donating, on_copies, turn_of
@@ -191,15 +192,12 @@ def may_donate() -> bool:
 def spread(prefix: Any, structure: Any) -> list[Any]:
     """For each leaf of `structure`, its entry in `prefix`."""
     top: Any
-    entries, top = jax.tree.flatten(prefix, lambda x: x is None)
+    entries, top = jax.tree.flatten(prefix, is_none)
     parts = top.flatten_up_to(structure.unflatten([0] * structure.num_leaves))
     return [x for x, part in zip(entries, parts, strict=True) for _ in jax.tree.leaves(part)]
 
 
 def _calls_out(jaxpr: Any) -> bool:
     """Whether it calls code that can raise while the program runs."""
-    return any(
-        x.primitive.name.endswith(("callback", "ffi_call"))
-        or any(map(_calls_out, _jaxpr.inner_jaxprs(x)))
-        for x in jaxpr.eqns
-    )
+    names = (x.primitive.name for x in _jaxpr.nested(jaxpr.eqns))
+    return any(x.endswith(("callback", "ffi_call")) for x in names)

@@ -37,7 +37,9 @@ def known_name(equation: Equation) -> str | None:
     primitive, name = equation.primitive, equation.primitive.name
     own = primitive in (getattr(lax, f"{name}_p", None), primitives.add_jaxvals_p)
     usual = all(key in _PARAMETERS or x is None for key, x in equation.params.items())
-    return name if (own or name == "stop_gradient") and usual else None
+    if not usual or not (own or name == "stop_gradient"):
+        return None
+    return "add" if name == "add_any" else name
 
 
 def operation(equation: Equation) -> str | None:
@@ -52,7 +54,6 @@ def operation(equation: Equation) -> str | None:
         shapes = [*shapes, column[:1]] if axes == tuple(range(len(axes))) else []
     if any(shape(x) not in shapes for x in equation.invars):
         return None
-    name = "add" if name == "add_any" else name
     if name == "integer_pow":
         name = {1: "copy", 2: "square"}.get(equation.params["y"], name)
     if name in ("broadcast_in_dim", "copy", "stop_gradient"):

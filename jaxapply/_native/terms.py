@@ -115,7 +115,6 @@ def _operation(equation: Equation, whole: bool) -> str | None:
         order: Sequence[int] = equation.params.get("broadcast_dimensions", ())
         transposes = name == "reshape" and equation.params["dimensions"] is not None
         return None if transposes or list(order) != sorted(order) else name
-    name = "add" if name == "add_any" else name
     known = name in _ARITHMETIC and elementwise.knows(
         name, [*map(dtype, equation.invars)], dtype(result)
     )

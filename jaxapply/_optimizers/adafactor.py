@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from .._core import checks
 from .._core.numerics import ema, is_inexact, sqrt, wide
-from .._core.transform import check_state, hyper
+from .._core.transform import check_params, check_state, hyper, value_at
 from .._core.types import ScalarOrSchedule, Tree
 
 OP = "adafactor"
@@ -95,12 +95,10 @@ def adafactor(learning_rate: ScalarOrSchedule, **hypers: float) -> optax.Gradien
         return AdafactorState(jnp.zeros((), jnp.int32), r, c, zeros(False, lambda x: x))
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, AdafactorState]:
-        if params is None:
-            wanted = "be passed to `update`, since this optimizer measures their size"
-            raise ValueError(checks.must(OP, "params", wanted, None))
+        check_params(OP, params, "this optimizer measures their size")
         check_state(OP, state, AdafactorState)
         count = jnp.asarray(optax.safe_increment(state.count))
-        now = dict(hypers, lr=rate(state.count) if callable(rate) else rate)
+        now = dict(hypers, lr=value_at(rate, state.count))
 
         def step(path: str, grad: Any, parts: dict[str, Any]) -> tuple[Any, ...]:
             var, *slots = parts.values()

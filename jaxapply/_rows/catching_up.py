@@ -14,8 +14,8 @@ from .._core import checks
 from .._core.numerics import wide
 from .._core.rounding import check_key, seed_of
 from .._core.skipping import skipping_none
-from .._core.transform import Transform, hyper
-from .._core.types import ScalarOrSchedule, Tree
+from .._core.transform import Transform, check_params, check_state, hyper, value_at
+from .._core.types import ScalarOrSchedule, Tree, is_none
 from .._sparse.ledger import new_book
 from .._sparse.marks import settled, up_to_date, with_missed
 from .._sparse.state import (
@@ -24,7 +24,6 @@ from .._sparse.state import (
     accounts,
     by_path,
     ends_with,
-    is_none,
     is_state,
     states_in,
     with_books,
@@ -81,7 +80,7 @@ def _decaying(tx: Any, weight_decay: Any) -> optax.GradientTransformationExtraAr
     factors = tx.learning_rate, weight_decay
 
     def update(updates: Tree, state: Any, params: Tree, **extra_args: Any) -> tuple[Tree, Any]:
-        rate, decay = (x(state.count) if callable(x) else x for x in factors)
+        rate, decay = (value_at(x, state.count) for x in factors)
 
         def decayed(step: Any, param: Any) -> Any:
             if step is None:
@@ -121,12 +120,8 @@ def _form(state: Any) -> str:
 def _update(tx: Any, updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> Any:
     """The missed steps and then this one, for every row. `sparse` sees that it can skip most."""
     states_in(_OP, state)
-    if not isinstance(state, CatchUpState):
-        wanted = "be the CatchUpState from `init`"
-        raise TypeError(checks.must(_OP, "state", wanted, type(state).__name__))
-    if params is None:
-        wanted = "be passed to `update`, since missed steps change them"
-        raise ValueError(checks.must(_OP, "params", wanted, None))
+    check_state(_OP, state, CatchUpState)
+    check_params(_OP, params, "missed steps change them")
     current, state = _caught_up(_OP, params, state, lambda _, *x: up_to_date(*x), by_path(updates))
     update, shown = partial(tx.update, **extra_args), _with_frozen(current, state)
     steps, inner = skipping_none(update, updates, state.inner, shown)

@@ -9,7 +9,7 @@ from jax import Array
 from jax.tree_util import keystr
 
 from .._core import checks
-from .._core.indexing import by_columns, written
+from .._core.indexing import apart, by_columns, written
 from .._core.types import Tree
 from .._sparse import report
 from .._sparse.decorator import traced
@@ -20,8 +20,8 @@ from .._sparse.tall import Obstacle
 def spread(table: Array, ids: Array, rows: Array) -> Array:
     """The gradient of `table` that has `rows` at distinct `ids`, among which -1 is padding."""
     zeros = jnp.zeros_like(table, rows.dtype)
-    ids = jnp.where(ids < 0, ~jnp.arange(ids.size, dtype=ids.dtype), ids)  # Now all differ.
-    return written(zeros, (ids,), by_columns(rows, table), "add", unique_indices=True)
+    index = (apart(ids, ids >= 0),)
+    return written(zeros, index, by_columns(rows, table), "add", unique_indices=True)
 
 
 def graph_of(

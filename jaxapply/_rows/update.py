@@ -12,13 +12,13 @@ from jax.tree_util import keystr
 
 from .._core import checks
 from .._core.rounding import check_key
-from .._core.types import Tree
+from .._core.types import Tree, is_none
 from .._jaxpr import shape
 from .._sparse.derivative import as_written, with_derivative
 from .._sparse.graph import Graph
 from .._sparse.plan import Plan
 from .._sparse.run import run
-from .._sparse.state import by_path, ends_with, is_none, is_state
+from .._sparse.state import by_path, ends_with, is_state
 from .._step import stepped
 from .catching_up import lagging
 from .select import CaughtUpHeights, Rows, selected_from

@@ -30,8 +30,9 @@ def claims_in(arguments: Any) -> list[Claim]:
     leaves = jax.tree.leaves_with_path(arguments, is_state)
     claims, homes, rivals = [], [], []
     for home, state in (pair for pair in leaves if is_state(pair[1])):
+        inner = jax.tree.leaves(state.inner)
         for path, layout, places, book in accounts("sparse", state):
-            slots = [jax.tree.leaves(state.inner)[i] for i in places]
+            slots = [inner[i] for i in places]
             parts = jax.tree.leaves(book)
             rows = _shape(parts[0])
             alike = {at: x for at, x in leaves if _shape(x)[: len(rows)] == rows}

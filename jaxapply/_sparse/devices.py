@@ -15,8 +15,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .._core.indexing import narrow, shard_like
-from .._core.numerics import along_rows
-from .._core.rows import put_distinct, take_or_zero, zero_padding
+from .._core.rows import put_distinct, take_or_zero, zero_padding, zeroed
 from .._jaxpr import Var
 
 
@@ -101,9 +100,7 @@ class Picked:
 
     def zeroed(self, rows: Array, table: Array | None = None) -> Array:
         """With zeros for padding. Given the `table` that they come from, a loop can skip that."""
-        if table is None:
-            return jnp.where(along_rows(self.ids >= 0, rows), rows, jnp.zeros((), rows.dtype))
-        return zero_padding(table, self.ids, rows)
+        return zeroed(self.ids, rows) if table is None else zero_padding(table, self.ids, rows)
 
     def collect(self, rows: Array) -> Array:
         """The inverse of `spread`, for rows whose padding is zero."""

@@ -1,6 +1,6 @@
 """A traced step as plain equations, with the calls and branches that hide a table opened."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -8,19 +8,11 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from .._jaxpr import Equation, Flat, Var, body, evaluate, inner_jaxprs, opened, shape
+from .._jaxpr import Equation, Flat, Var, body, evaluate, nested, opened, shape
 from .idle import COPIES
 from .loops import Loop
 from .marks import Mark, Use, mark, marks_in
 from .rules import is_light, is_numeric
-
-
-def nested(equations: Iterable[Equation]) -> Iterator[Equation]:
-    """The equations, and those inside them at any depth."""
-    for equation in equations:
-        yield equation
-        for jaxpr in inner_jaxprs(equation):
-            yield from nested(jaxpr.eqns)
 
 
 class Graph:

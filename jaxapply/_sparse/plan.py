@@ -8,12 +8,12 @@ unless something needs one of its members whole. Then all of it runs as it was w
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from .._jaxpr import Var, opened, reachable, shape
+from .._jaxpr import Var, nested, opened, reachable, shape
 from . import idle
 from .access import Access, access
 from .bags import bags_in, may_be_a_bag
 from .devices import is_explicit
-from .graph import Graph, nested
+from .graph import Graph
 from .lags import Lag, loop_lag, marked_lag
 from .loops import Loop
 from .marks import Mark, mark

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
 
-from .._jaxpr import Equation, Var, dtype, reachable, shape
-from .graph import Graph, nested
+from .._jaxpr import Equation, Var, dtype, nested, reachable, shape
+from .graph import Graph
 from .plan import Plan, gains
 from .tall import Obstacle
 

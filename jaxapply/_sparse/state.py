@@ -66,10 +66,6 @@ def with_books(inner: Any, stamps: Tree, books: list[tuple[Layout, Book]]) -> Ca
     )
 
 
-def is_none(node: Any) -> bool:
-    return node is None
-
-
 def is_state(node: Any) -> bool:
     return isinstance(node, CatchUpState)
 
