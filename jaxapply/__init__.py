@@ -75,6 +75,7 @@ from ._optimizers.sign import (
     scale_by_power_sign,
 )
 from ._optimizers.sign_decay import cosine_sign_decay, linear_sign_decay, restart_sign_decay
+from ._optimizers.weight_decay import with_weight_decay
 from ._ref import Ref
 from ._rows import CatchUpState, Rows, catch_up, lazy, select_rows, settle, update_rows
 from ._sparse import sparse
@@ -192,6 +193,7 @@ __all__ = [
     "sparse_apply_rms_prop",
     "update_rows",
     "upgrade",
+    "with_weight_decay",
 ]
 
 # A pickle records the module of a class. Name the public one, so that private files can be moved.

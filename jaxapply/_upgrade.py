@@ -12,9 +12,9 @@ from jax.tree_util import keystr
 
 from ._core import checks
 from ._core.numerics import along_rows, wide
+from ._core.paths import leaves_by_path, path_strings
 from ._core.rounding import is_half, round_square
 from ._core.types import Tree
-from ._sparse.state import by_path, is_state, words
 
 _OP = "upgrade"
 Stored = dict[tuple[str, ...], Any]
@@ -41,13 +41,13 @@ def upgrade(
         MomentumState(count=Array(7, dtype=int32), accum=Array([1., 1.], dtype=float32))
     """
     fresh = checks.transform(_OP, "tx", tx).init(params)
-    stored = by_path(saved)
-    for path, state in jax.tree.leaves_with_path(fresh, is_state):
-        if is_state(state):
-            params = _upgrade_catch_up(params, state, stored, words(path))
+    stored = leaves_by_path(saved)
+    for path, state in jax.tree.leaves_with_path(fresh, _is_state):
+        if _is_state(state):
+            params = _upgrade_catch_up(params, state, stored, path_strings(path))
 
     def filled(path: Any, like: Any) -> Any:
-        x = stored.pop(words(path), None)
+        x = stored.pop(path_strings(path), None)
         if x is None or np.shape(x) != np.shape(like):
             found = "nothing" if x is None else f"shape {np.shape(x)}"
             raise _mismatch(f"{found} for `{keystr(path)}` of shape {np.shape(like)}")
@@ -57,6 +57,10 @@ def upgrade(
     if stored:
         raise _mismatch(f"an array too many, at `{'.'.join(min(stored))}`")
     return params, opt_state
+
+
+def _is_state(node: Any) -> bool:
+    return type(node).__name__ == "CatchUpState"
 
 
 def _mismatch(found: str) -> ValueError:
@@ -75,9 +79,9 @@ def _upgrade_catch_up(params: Tree, fresh: Any, stored: Stored, at: tuple[str, .
     clock_of_each_leaf = iter(clocks)
 
     def settled(path: Any, param: Any) -> Any:
-        if (stamps := stored.pop((*at, "stamps", *words(path)), None)) is None:
+        if (stamps := stored.pop((*at, "stamps", *path_strings(path)), None)) is None:
             return param
-        places = {name: (*at, "inner", name, *words(path)) for name in decays}
+        places = {name: (*at, "inner", name, *path_strings(path)) for name in decays}
         slots = {name: stored.get(place, ()) for name, place in places.items()}
         alike = all(np.shape(x) == np.shape(param) for x in slots.values())
         if not alike or np.shape(stamps)[:-1] != np.shape(param)[:1]:
@@ -90,7 +94,7 @@ def _upgrade_catch_up(params: Tree, fresh: Any, stored: Stored, at: tuple[str, .
         return param
 
     params = jax.tree.map_with_path(settled, params)
-    stored.update({at + path: x for path, x in by_path(fresh._replace(inner=None)).items()})
+    stored.update({at + path: x for path, x in leaves_by_path(fresh._replace(inner=None)).items()})
     return params
 
 

@@ -65,7 +65,7 @@ _REQUIRED = inspect.Parameter.empty
 
 
 def from_keras_config(
-    config: Mapping[str, Any], *, exclude_from_weight_decay: Tree = None, catch_up: bool = False
+    config: Mapping[str, Any], *, exclude_from_weight_decay: Tree = None
 ) -> optax.GradientTransformation:
     """The Optax transform that takes the same steps as a Keras optimizer.
 
@@ -78,7 +78,6 @@ def from_keras_config(
         exclude_from_weight_decay: The parameters that do not decay, which Keras leaves out of a
             config. Pass regular expressions to search for in paths such as `dense/bias`, or a tree
             like the parameters' that holds True for each of them.
-        catch_up: Whether to wrap the transform in `catch_up`, as `from_tensorflow` can.
 
     Raises:
         TypeError: `config` is not such a dict, or a setting is not a number.
@@ -112,9 +111,8 @@ def from_keras_config(
         raise ValueError(refusal(OP, where, "clip in one way", " and ".join(clips), remedy))
 
     recipe = family.recipe(name, lambda: settings["momentum"])
-    catch_up = checks.flag(OP, "catch_up", catch_up)
     patterns, decays = exclusions.parse(OP, exclude_from_weight_decay)
-    tx = Plan(OP, family, recipe, settings, decays, patterns, catch_up).build(rate)
+    tx = Plan(OP, family, recipe, settings, decays, patterns).build(rate)
     return exclusions.checking(OP, tx, decays, patterns)
 
 

@@ -33,7 +33,6 @@ def from_tensorflow(
     step: Any = None,
     session: Any = None,
     exclude_from_weight_decay: Tree = None,
-    catch_up: bool = False,
 ) -> tuple[optax.GradientTransformation, Tree, optax.OptState]:
     """Carries a TensorFlow training run over to JAX. Returns `(tx, params, opt_state)`.
 
@@ -56,8 +55,6 @@ def from_tensorflow(
         exclude_from_weight_decay: Variables that do not decay, beside those that the optimizer
             knows of. A loaded optimizer has forgotten them. It is read as in `from_keras_config`,
             and a pattern may also match a variable's name.
-        catch_up: Whether to wrap the transform in `catch_up`, so that row steps continue a dense
-            run. An optimizer whose unused rows cannot catch up is refused.
 
     Raises:
         TypeError: The optimizer is unknown or overrides its step, or a leaf is not a variable.
@@ -67,11 +64,7 @@ def from_tensorflow(
     params = _parameters(reader, variables)
     reader.finish_restoring(jax.tree.leaves(variables))
     by_path = {keystr(path): x for path, x in jax.tree.leaves_with_path(variables)}
-    plan = replace(
-        reader.plan(),
-        decays=_decays(reader, variables, exclude_from_weight_decay),
-        catches_up=checks.flag(OP, "catch_up", catch_up),
-    )
+    plan = replace(reader.plan(), decays=_decays(reader, variables, exclude_from_weight_decay))
     rate, count = _rate_and_count(reader, learning_rate, step)
     resumed = plan.build(rate, partial(_carry, reader, plan, by_path, count))
     return plan.build(rate), params, resumed.init(params)

@@ -5,13 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import optax
 
 from .._core import checks
-from .._core.transform import Transform, value_at
+from .._core.transform import value_at
 from .._core.types import ScalarOrSchedule, Tree
-from .._rows import catch_up
 from . import table
 from .accumulation import accumulate
 from .average import keep_average
@@ -40,7 +38,6 @@ class Plan:
         settings: A plain number for each setting that the recipe and its family name.
         decays: For each parameter's path, whether weight decay applies. If empty, it always does.
         excluded: Patterns for the names of further parameters to which it does not apply.
-        catches_up: Whether to wrap the transform in `catch_up`.
     """
 
     op: str
@@ -49,7 +46,6 @@ class Plan:
     settings: Mapping[str, Any]
     decays: Mapping[str, bool] = field(default_factory=dict)
     excluded: Sequence[re.Pattern[str]] = ()
-    catches_up: bool = False
 
     def __post_init__(self) -> None:
         if factor := self.settings.get("loss_scale_factor"):
@@ -92,14 +88,9 @@ class Plan:
         step = self.recipe.factory(learning_rate=rate, **self.arguments)
         applies = not self.decays or any(self.decays.values())
         weight_decay = (applies and self.settings.get("weight_decay")) or 0.0
-        # `catch_up` goes inside the clipping if it can, since stored states have it there.
-        inside = isinstance(step, Transform) and self.cycle == 1 and not self.averages
-        if self.catches_up and inside:
-            step = tx = self._catching_up(step, weight_decay, carry)
-        else:
-            tx = _carrying(step, carry)
-            if weight_decay:
-                tx = decay_before(self.op, tx, rate, weight_decay, self._mask)
+        tx = _carrying(step, carry)
+        if weight_decay:
+            tx = decay_before(self.op, tx, rate, weight_decay, self._mask)
         # The order of these layers is that of the stored state.
         if clips := self.clipping():
             tx = optax.chain(*clips, tx)
@@ -107,8 +98,7 @@ class Plan:
             tx = _carrying(accumulate(self.op, tx, self.cycle), carry)
         if self.averages:
             tx = _carrying(self._averaging(tx), carry)
-        tx = tx if tx is step else in_float32(self.op, tx)
-        return catch_up(tx) if self.catches_up and not inside else tx
+        return tx if tx is step else in_float32(self.op, tx)
 
     def _mask(self, params: Tree) -> Tree:
         return mask_for(self.op, params, self.decays, self.excluded)
@@ -122,23 +112,6 @@ class Plan:
             cycle=self.cycle,
             keras_3=self.family is table.KERAS_3,
         )
-
-    def _catching_up(
-        self, step: optax.GradientTransformation, weight_decay: float, carry: Carry | None
-    ) -> optax.GradientTransformation:
-        def wrapped(weight_decay: float) -> optax.GradientTransformation:
-            tx: Any = catch_up(step, weight_decay)
-            if not carry:
-                return tx
-            return tx._replace(init=lambda x: tx.init(x, carry(step.init(x), x)))
-
-        def labels(params: Tree) -> Tree:
-            mask = self._mask(params)
-            return jax.tree.map(lambda decays: "decayed" if decays else "excluded", mask)
-
-        if not weight_decay or (all(self.decays.values()) and not self.excluded):
-            return wrapped(weight_decay)
-        return optax.partition({"decayed": wrapped(weight_decay), "excluded": wrapped(0.0)}, labels)
 
     def clipping(self) -> list[optax.GradientTransformation]:
         """What happens to the gradients before the step, in order."""

@@ -121,8 +121,6 @@ def decayed(tx, params=PARAMS):
 def test_exclusions_from_weight_decay(excluded, expected):
     tx = ja.from_keras_config(DECAYING, exclude_from_weight_decay=excluded)
     assert decayed(tx) == expected
-    lazy = ja.from_keras_config(DECAYING, exclude_from_weight_decay=excluded, catch_up=True)
-    assert decayed(lazy) == expected
     parts = optax.partition({0: tx, 1: optax.set_to_zero()}, {"dense": 1, "scale": 0})
     assert decayed(parts) == [False, False, expected[2]]
 

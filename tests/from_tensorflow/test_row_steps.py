@@ -1,4 +1,4 @@
-"""With `catch_up=True`, row steps continue a run that TensorFlow takes on the whole table."""
+"""Row steps continue a run that TensorFlow takes on the whole table."""
 
 import chex
 import jax
@@ -38,7 +38,9 @@ BATCHES = np.random.default_rng(0).integers(5, size=(50, 2))
 )
 def test_row_steps_continue_the_dense_run(case):
     run = Run(RUNS[case]).train(0, 7)
-    tx, params, state = run.convert(catch_up=True)
+    tx, params, state = run.convert()
+    tx = ja.catch_up(tx)
+    state = tx.init(params, state)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(params))
 
     @jax.jit
@@ -62,7 +64,7 @@ def test_row_steps_continue_the_dense_run(case):
 
 def test_a_config_catches_up_with_its_clipping_and_decay():
     optimizer, variable = RUNS["keras AdamW cosine"](), tf.Variable(tf.ones((6, 2)))
-    tx, params = ja.from_keras_config(k3.serialize(optimizer), catch_up=True), jnp.ones((6, 2))
+    tx, params = ja.catch_up(ja.from_keras_config(k3.serialize(optimizer))), jnp.ones((6, 2))
     state = tx.init(params)
     for row in BATCHES[:8, 0]:
         rows = ja.select_rows(params, row, state)
@@ -73,6 +75,6 @@ def test_a_config_catches_up_with_its_clipping_and_decay():
 
 
 def test_a_config_without_clipping_or_decay_can_be_wrapped():
-    tx = ja.catch_up(ja.from_keras_config({"class_name": "SGD"}), weight_decay=1.0)
+    tx = ja.with_weight_decay(ja.from_keras_config({"class_name": "SGD"}), 1.0)
     params = jnp.ones(2)
     np.testing.assert_allclose(tx.update(params, tx.init(params), params)[0], -0.02)

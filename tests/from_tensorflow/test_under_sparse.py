@@ -43,8 +43,10 @@ def test_rows_follow_keras(case, catch_up):
         return ja.apply_gradients(tx, gradient(table, ids), state, table), None
 
     train_keras(BATCHES[:4])
-    tx, *carry = ja.from_tensorflow(optimizer, variable, catch_up=catch_up)
+    tx, *carry = ja.from_tensorflow(optimizer, variable)
     if catch_up:
+        tx = ja.catch_up(tx)
+        carry[1] = tx.init(*carry)
         one_step = jax.jit(ja.sparse(step, strict=True))
         for ids in BATCHES[4:]:
             carry, _ = one_step(tuple(carry), ids)
@@ -66,4 +68,4 @@ def test_rows_follow_keras(case, catch_up):
 )
 def test_what_cannot_catch_up_is_refused(make):
     with pytest.raises(ValueError, match="catch_up"):
-        ja.from_tensorflow(make(), keras.Variable(START), catch_up=True)
+        ja.catch_up(ja.from_tensorflow(make(), keras.Variable(START))[0]).init(START)

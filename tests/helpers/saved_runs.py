@@ -21,12 +21,14 @@ FOLDER = Path(__file__).parents[1] / "saved"
 BATCHES = np.int32(np.random.RandomState(0).zipf(1.5, (40, 2)) % 11)  # Row 11 is never used.
 FIRST, REST = BATCHES[:25], BATCHES[25:]
 RATE = optax.cosine_decay_schedule(0.05, 60)
-ADAMW = {"class_name": "AdamW", "config": {"learning_rate": 0.05, "weight_decay": 0.5}}
 
 
-def converted(**settings):
-    config = ADAMW | {"config": ADAMW["config"] | settings}
-    return ja.from_keras_config(config, catch_up=True)
+def converted(clipnorm):
+    """What `from_keras_config` made of Keras's AdamW, under `catch_up`."""
+    clip = optax.stateless(
+        lambda x, _: jax.tree.map(lambda x: optax.projections.projection_l2_ball(x, clipnorm), x)
+    )
+    return optax.chain(clip, ja.catch_up(ja.adam(0.05, eps=1e-7), 0.5))
 
 
 OPTIMIZERS = {
