@@ -1,6 +1,8 @@
 """TensorFlow's training and variable-update ops for JAX: pure ops, Optax transforms and `Ref`."""
 
-from . import raw_ops
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from . import _upgrade, raw_ops
 from ._from_tensorflow import from_keras_config, from_tensorflow
 from ._function import function
 from ._optimizers.adadelta import AdadeltaState, adadelta, apply_adadelta, sparse_apply_adadelta
@@ -200,3 +202,11 @@ __all__ = [
 for _name in __all__:
     if isinstance(_public := globals()[_name], type):
         _public.__module__ = __name__
+
+if not _TYPE_CHECKING:  # Or a type checker would accept every misspelt name.
+
+    def __getattr__(name: str) -> type:
+        """Finds the class that the pickles of 0.2 and 0.3 name, which is not public."""
+        if name == "CatchUpState":
+            return _upgrade.CatchUpState
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -48,63 +48,52 @@ def test_format_of_rowwise_adagrad():
     chex.assert_trees_all_equal(state, saved, strict=True)
 
 
+def ledger(key, entries, blanks):
+    """A ledger of format 3, whose vectors begin with `entries` and go on with `blanks`."""
+    pairs = zip(entries, blanks, strict=True)
+    return {key: tuple(np.float32(x + [blank] * (1024 - len(x))) for x, blank in pairs)}
+
+
+def unpickled_catch_up_state(*fields):
+    return pickle.loads(b"cjaxapply\nCatchUpState\n.")(*fields)
+
+
 def test_format_of_catch_up():
-    """Format 3, worked out with a pencil. `test_upgrade.py` opens format 2.
+    """Format 3, worked out with a pencil. `test_upgrade.py` opens files of formats 2 and 3.
 
     Row 0 took the first of two steps. A ledger's key names the features of each array, where 0 is
     the table and 2 is the second leaf of `inner`. Its vectors give, by stamp, the coefficient of
     each feature, and then what rounding has dropped from each.
     """
-    tx, table = ja.catch_up(ja.momentum(0.25, 0.5), weight_decay=1.0), jnp.ones(3)
-    state = tx.init(table)
-    for row in 0, 1:
-        table, state = row_step(tx, table, state, row)
     kept, pushed, slot = [0.5625, 0.75], [-0.15625, -0.125], [0.25, 0.5]
-    starts = [(kept, 1), (pushed, 0), (slot, 1), *[([0, 0], 0)] * 3]
-    saved = ja.CatchUpState(
-        inner=ja.MomentumState(jnp.int32(2), jnp.float32([1, 1, 0])),
-        stamps=jnp.int32([1, 2, 0]),
-        ages=(jnp.int32(2),),
-        ledgers=({"0=x_0+x_2,2=x_2": tuple(jnp.float32(x + [y] * 1022) for x, y in starts)},),
+    saved = unpickled_catch_up_state(
+        ja.MomentumState(jnp.int32(2), jnp.float32([1, 1, 0])),
+        jnp.int32([1, 2, 0]),
+        (jnp.int32(2),),
+        (ledger("0=x_0+x_2,2=x_2", [kept, pushed, slot, [], [], []], [1, 0, 1, 0, 0, 0]),),
     )
     assert saved._fields == ("inner", "stamps", "ages", "ledgers")
-    chex.assert_trees_all_equal(state, saved, strict=True)
-    assert ja.settle(jnp.float32([0.5, 0.3125, 1]), saved)[0].tolist() == [0.25, 0.3125, 0.5625]
     assert b"cjaxapply\nCatchUpState\n" in pickle.dumps(saved, 0)
-
-
-@jax.jit(static_argnums=0)
-def row_step(tx, params, state, ids):
-    rows = ja.select_rows(params, ids, state)
-    return ja.update_rows(tx, optax.tree.ones_like(rows.params), state, params, rows)
-
-
-@pytest.mark.parametrize(
-    "tx, key, vectors",
-    [
-        (optax.adamw(0.1), "0=quotient_2_3+x_0,2=x_2,3=x_3", 21),
-        (optax.amsgrad(0.1), "0=quotient_2_3_4+x_0,2=x_2,3=x_3,4=peak_4_3+x_4", 25),
-        (optax.lion(0.1), "0=sign_2+x_0,2=x_2", 6),
-        (optax.adagrad(0.1), "0=x_0", 2),
-    ],
-)
-def test_format_of_ledgers(tx, key, vectors):
-    (ledger,) = jax.eval_shape(ja.catch_up(tx).init, jnp.ones(2)).ledgers
-    assert ledger == {key: (jax.ShapeDtypeStruct((1024,), jnp.float32),) * vectors}
+    tx = ja.with_weight_decay(ja.momentum(0.25, 0.5), 1.0)
+    table, state = ja.upgrade(tx, jnp.float32([0.5, 0.3125, 1]), saved)
+    assert table.tolist() == [0.25, 0.3125, 0.5625]
+    expected = ja.MomentumState(jnp.int32(2), jnp.float32([0.5, 1, 0]))
+    chex.assert_trees_all_equal(state, expected, strict=True)
 
 
 def test_format_of_a_quotient():
     """Six terms of a polynomial in `2 * z - 1` come first, and the divisor's numbers last."""
-    tx, table = ja.catch_up(optax.adam(0.1)), jnp.ones(1)
-    state = tx.init(
-        table, inner=(optax.ScaleByAdamState(0, 3 * table, 8 * table), optax.EmptyState())
-    )
-    ((key, blank),) = state.ledgers[0].items()
+    table = jnp.ones(1)
     entry = [1, 2, 4, 8, 16, 32, 1, 1, 1, *[0] * 9, 1, 1, 1]
-    ledger = tuple(x.at[0].set(value) for x, value in zip(blank, entry, strict=True))
-    state = state._replace(ages=(jnp.int32(1),), ledgers=({key: ledger},))
+    blanks = [*[0] * 6, 1, 1, 1, *[0] * 12]
+    saved = unpickled_catch_up_state(
+        (optax.ScaleByAdamState(1, 3 * table, 8 * table), optax.EmptyState()),
+        jnp.int32([0]),
+        (jnp.int32(1),),
+        (ledger("0=quotient_2_3+x_0,2=x_2,3=x_3", [[x] for x in entry], blanks),),
+    )
     # The divisor is sqrt(8 + 1) + 1, and z is (sqrt(1) + 1) / 4.
-    assert ja.settle(table, state)[0] == 1 + 3 / 4 * (1 + 0.5 * 2)
+    assert ja.upgrade(optax.adam(0.1), table, saved)[0] == 1 + 3 / 4 * (1 + 0.5 * 2)
 
 
 @pytest.mark.parametrize(
@@ -124,10 +113,10 @@ def test_pickled_ref_format():
     assert pickle.dumps(ref, 0).startswith(b"cjaxapply\nRef\n")
 
 
-def test_a_state_whose_rows_are_behind_survives_orbax_and_pickle(tmp_path):
-    tx = optax.partition({0: ja.catch_up(optax.adamw(0.1)), 1: ja.ftrl(0.1)}, [0, 1])
+def test_a_current_state_survives_orbax_pickle_and_upgrade(tmp_path):
+    tx = optax.partition({0: optax.adamw(0.1), 1: ja.ftrl(0.1)}, [0, 1])
     params = [jnp.ones((9, 2))] * 2
-    params, state = row_step(tx, params, tx.init(params), [np.array([1, 4])] * 2)
+    params, state = ja.apply_gradients(tx, params, tx.init(params), params)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "run", state)
         checkpointer.wait_until_finished()
