@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from . import _upgrade, raw_ops
 from ._from_tensorflow import from_keras_config, from_tensorflow
 from ._function import function
+from ._jit import jit
 from ._optimizers.adadelta import AdadeltaState, adadelta, apply_adadelta, sparse_apply_adadelta
 from ._optimizers.adagrad import (
     AdagradState,
@@ -79,7 +80,7 @@ from ._optimizers.sign import (
 from ._optimizers.sign_decay import cosine_sign_decay, linear_sign_decay, restart_sign_decay
 from ._optimizers.weight_decay import with_weight_decay
 from ._ref import Ref
-from ._rows import CatchUpState, Rows, catch_up, lazy, select_rows, settle, update_rows
+from ._rows import Rows, lazy, select_rows, update_rows
 from ._sparse import sparse
 from ._state_ops import (
     assign,
@@ -109,7 +110,6 @@ __all__ = [
     "AdagradDAState",
     "AdagradState",
     "AdamState",
-    "CatchUpState",
     "FtrlState",
     "GradientDescentState",
     "MomentumState",
@@ -145,7 +145,6 @@ __all__ = [
     "assign",
     "assign_add",
     "assign_sub",
-    "catch_up",
     "cosine_sign_decay",
     "count_up_to",
     "from_keras_config",
@@ -153,6 +152,7 @@ __all__ = [
     "ftrl",
     "function",
     "gradient_descent",
+    "jit",
     "keras_momentum",
     "lazy",
     "linear_sign_decay",
@@ -179,7 +179,6 @@ __all__ = [
     "scatter_sub",
     "scatter_update",
     "select_rows",
-    "settle",
     "sparse",
     "sparse_apply_adadelta",
     "sparse_apply_adagrad",

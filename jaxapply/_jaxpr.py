@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
+from jax.experimental import hijax
 from jax.extend import core
+from jax.interpreters import xla
 
 Var: TypeAlias = Any
 """A variable of a jaxpr. To JAX's types, an operand may also be a literal."""
@@ -86,6 +88,14 @@ def bind(equation: Equation, *operands: Any, **changes: Any) -> list[Any]:
 def current_trace() -> Any:
     """Something that is equal only within one trace."""
     return core.get_opaque_trace_state()
+
+
+def accept_as_array(
+    kind: type, type_of: Callable[[Any], Any], value_of: Callable[[Any], Any]
+) -> None:
+    """Lets `jit` and the other transformations take a subclass of `jax.Array` as an argument."""
+    hijax.register_hitype(kind, type_of)
+    xla.canonicalize_dtype_handlers[kind] = value_of
 
 
 def reachable(starts: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> list[Any]:

@@ -3,10 +3,9 @@
 import copy
 import dataclasses
 import enum
-import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, partial, update_wrapper
 from types import MethodType
 from typing import Any, TypeVar, overload
@@ -15,11 +14,13 @@ import jax
 import numpy as np
 from jax.tree_util import tree_flatten
 
-from .._ref.atomic import Atomic
+from .._calls.atomic import Atomic
+from .._calls.options import Options
 from .._ref.cell import SCOPE, Traced
 from .._ref.variable import Ref
+from .._trees import spread
 from .bindings import Bindings
-from .program import Program, WrongGuess, may_donate, spread
+from .program import Program, WrongGuess, may_donate
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -90,11 +91,9 @@ class Function:
     __slots__ = "__dict__", "__weakref__", "_planners"  # `Bindings` must not search the planners.
 
     def __init__(self, fun: Callable[..., Any], options: dict[str, Any]) -> None:
-        jax.jit(fun, **options)  # It refuses bad options.
         update_wrapper(self, fun, updated=())
-        self._given, options = options, dict(options)
-        self._static, self._donated = (_chosen(fun, options, x) for x in ("static", "donate"))
-        self._fun, self._options, self._planners = fun, options, dict[Any, Any]()
+        self._given, self._options = options, Options.read(fun, options)
+        self._fun, self._planners = fun, dict[Any, Any]()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -118,7 +117,7 @@ class Function:
 
     def _call(self, method: Any, args: Any, kwargs: Any, shared: bool = True) -> Any:
         """Finds the program. If `shared`, it serves all `Ref`s with the types of those passed."""
-        marked = _mark(args, kwargs, self._static, _static) if self._static else (args, kwargs)
+        marked = self._options.replace_static((args, kwargs), _static)
         leaves, structure = tree_flatten(marked, Ref.__instancecheck__)
         parts: list[Any] = []
         arrays, passed = [], []
@@ -166,15 +165,14 @@ class Function:
 
     def _planner(self, key: Any, leaves: list[Any], args: Any, kwargs: Any) -> Any:
         (structure, *parts), fun, planners = key, self._fun, self._planners
-        options = dict(self._options)
-        donated = spread(_mark(args, kwargs, self._donated, lambda _: True, False), structure)
+        donated = spread(self._options.donated.flags((args, kwargs)), structure)
         traced = [i for i, x in enumerate(parts) if x is None]
+        options = dict(self._options.others)
         options["donate_argnums"] = [n for n, i in enumerate(traced) if donated[i]]
-        if (given := options.pop("in_shardings", None)) is not None:
-            free = [i for i, x in enumerate(args) if type(x) is not _Static]
-            given = given if isinstance(given, (tuple, list)) else [given] * len(free)
-            by_place = dict(zip(free, given, strict=True))
-            wanted = spread((tuple(map(by_place.get, range(len(args)))), None), structure)
+        if self._options.out_shardings is not None:
+            options["out_shardings"] = self._options.out_shardings
+        if self._options.in_shardings is not None:
+            wanted = spread(self._options.shardings_of((args, kwargs)), structure)
             options["in_shardings"] = [wanted[i] for i in traced]
 
         def watch(x: Any) -> Callable[[], Any]:
@@ -221,27 +219,6 @@ def _untraced() -> Iterator[None]:
     """Lets a signal handler that interrupts a trace see the real values."""
     with jax.core.eval_context(), SCOPE(None):
         yield
-
-
-def _chosen(fun: Callable[..., Any], options: dict[str, Any], kind: str) -> set[int | str]:
-    """Takes `kind`'s two options out, and returns their arguments by both place and name."""
-    given = [options.pop(f"{kind}_{x}", None) for x in ("argnums", "argnames")]
-    chosen = {y for x in given if x is not None for y in ([x] if isinstance(x, int | str) else x)}
-    with suppress(ValueError):  # Some built-in functions have no signature.
-        for i, x in enumerate(inspect.signature(fun).parameters.values()):
-            if x.kind is x.POSITIONAL_OR_KEYWORD and chosen & {i, x.name}:
-                chosen |= {i, x.name}
-    return chosen
-
-
-def _mark(args: Any, kwargs: Any, chosen: set[Any], change: Any, other: Any = ...) -> Any:
-    """The arguments, with `change` applied to the chosen ones. `other` replaces the rest."""
-
-    def mark(x: Any, *names: Any) -> Any:
-        return change(x) if chosen.intersection(names) else x if other is ... else other
-
-    positional = tuple(mark(x, i, i - len(args)) for i, x in enumerate(args))
-    return positional, {name: mark(x, name) for name, x in kwargs.items()}
 
 
 def _static(x: Any) -> Any:

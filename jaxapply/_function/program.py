@@ -12,11 +12,11 @@ from jax.core import Tracer
 from jax.extend import core
 
 from .. import _jaxpr
-from .._core.types import is_none
 from .._native import eager
 from .._ref.cell import ESCAPED, SCOPE, Cell, Traced, staged
 from .._ref.commit import debugging, donating, on_copies, turn_of
 from .._ref.variable import Ref
+from .._trees import spread
 from .loops import repaired
 
 # With any other kind, `checkpoint` would read and write again in the backward pass.
@@ -187,14 +187,6 @@ class Program:
 
 def may_donate() -> bool:
     return eager() and not debugging()
-
-
-def spread(prefix: Any, structure: Any) -> list[Any]:
-    """For each leaf of `structure`, its entry in `prefix`."""
-    top: Any
-    entries, top = jax.tree.flatten(prefix, is_none)
-    parts = top.flatten_up_to(structure.unflatten([0] * structure.num_leaves))
-    return [x for x, part in zip(entries, parts, strict=True) for _ in jax.tree.leaves(part)]
 
 
 def _calls_out(jaxpr: Any) -> bool:

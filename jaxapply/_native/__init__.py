@@ -23,6 +23,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .._trees import Skeleton, split
 from . import hashing
 from .calls import gathering
 from .fusion import with_loops
@@ -56,16 +57,15 @@ def fuse_with_extras(
     step: Callable[[State], tuple[State, Extras]], state: State
 ) -> tuple[State, Extras]:
     """Like `fuse`, for a step that has other results too."""
-    old, with_arrays = _split(state)
-    if not may_apply(list(old.values())):
+    old, old_rest = split(state, _is_array)
+    if not may_apply(old):
         return step(state)
-    old_leaves, new_leaves = list(old), list[int]()
-    rebuilders: list[Callable[..., Any]] = []
+    new_rests: list[Skeleton] = []
 
     def flat(arrays: list[Array]) -> list[Array]:
-        new, rebuild = _split(step(with_arrays(arrays)))
-        new_leaves[:], rebuilders[:] = list(new), [rebuild]
-        return list(new.values())
+        new, new_rest = split(step(old_rest.fill(arrays)), _is_array)
+        new_rests.append(new_rest)
+        return new
 
     def rewrite(jaxpr: Any) -> Any:
         graph = Graph(jaxpr)
@@ -73,23 +73,13 @@ def fuse_with_extras(
         after = zip(new_leaves, graph.outputs, strict=True)
         return with_loops(graph, {x: before[leaf] for leaf, x in after if leaf in before})
 
-    results = rewritable("fuse", flat, list(old.values()), rewrite)
-    return rebuilders.pop()(results)
+    results = rewritable("fuse", flat, old, rewrite)
+    old_leaves, new_leaves = old_rest.holes(), new_rests[-1].holes()
+    return new_rests[-1].fill(results)
 
 
-def _split(tree: Any) -> tuple[dict[int, Array], Callable[[Sequence[Array]], Any]]:
-    """The JAX arrays among the leaves, by position, and a function that puts others there."""
-    structure: Any
-    leaves, structure = jax.tree.flatten(tree)
-    others = {i: x for i, x in enumerate(leaves) if not isinstance(x, Array | jax.core.Tracer)}
-
-    def rebuild(arrays: Sequence[Array]) -> Any:
-        given = iter(arrays)
-        return structure.unflatten(
-            others[i] if i in others else next(given) for i in range(structure.num_leaves)
-        )
-
-    return {i: x for i, x in enumerate(leaves) if i not in others}, rebuild
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Array | jax.core.Tracer)
 
 
 def take(plain: Callable[[Array, Array], Array], table: Array, ids: Array) -> Array:

@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from .._calls.atomic import Atomic
 from .._core import checks
 from .._jaxpr import current_trace
 from .._native import eager
-from .atomic import Atomic
 
 # The `Scope` being traced. It is part of JAX's cache keys, so `scan` and `jit` never reuse a body
 # that closes over the references of another scope.

@@ -13,9 +13,9 @@ import jax
 from jax import Array
 from jax.core import Tracer
 
+from .._calls.atomic import Atomic
 from .._core.call import Step
 from .._native import eager
-from .atomic import Atomic
 from .cell import COPIED, Cell, Traced, staged
 
 _array, _turn, _lock = map(attrgetter, ("array", "turn", "lock"))

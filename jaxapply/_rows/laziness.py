@@ -11,8 +11,8 @@ from jax.tree_util import keystr
 
 from .._core import checks
 from .._core.numerics import along_rows
+from .._core.paths import leaves_by_path, path_strings
 from .._core.types import Tree
-from .._sparse.state import by_path, words
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -36,18 +36,18 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     inner = optax.with_extra_args_support(checks.transform("lazy", "tx", tx))
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> Any:
-        grads = {path: x for path, x in by_path(updates).items() if np.ndim(x)}
+        grads = {path: x for path, x in leaves_by_path(updates).items() if np.ndim(x)}
         used = {key: jnp.any(jnp.asarray(x) != 0, range(1, np.ndim(x))) for key, x in grads.items()}
         old = dict(jax.tree.leaves_with_path(state))
         steps, state = inner.update(updates, state, params, **extra_args)
 
         def chosen(path: Any, new: Any, unused: Any) -> Any:
-            rows = _rows_of(words(path), new, used)
+            rows = _rows_of(path_strings(path), new, used)
             return new if rows is None else jnp.where(along_rows(rows, new), new, unused)
 
         def slot(path: Any, new: Any) -> Any:
             joined = np.shape(new) == (sum(map(np.size, jax.tree.leaves(updates))),)
-            if joined and grads and _rows_of(words(path), new, used) is None:
+            if joined and grads and _rows_of(path_strings(path), new, used) is None:
                 wanted = "keep its slots row by row (put `optax.flatten` on the other parameters)"
                 raise ValueError(checks.must("lazy", "tx", wanted, f"one vector, `{keystr(path)}`"))
             return chosen(path, new, old.get(path, new))

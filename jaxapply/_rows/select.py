@@ -8,22 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from jax.tree_util import GetAttrKey, keystr
 
 from .._core import checks
 from .._core.indexing import narrow, replicate, shard_like
+from .._core.paths import path_strings
 from .._core.repeats import distinct
 from .._core.rows import take_or_zero
 from .._core.types import DType, Tree
 from .._jaxpr import current_trace
-from .._native import fuse
-from .._sparse import ledger
-from .._sparse.devices import Picked
-from .._sparse.layout import Layout
-from .._sparse.state import words
-from .catching_up import lagging
 
 _OP = "select_rows"
 _SELECTED: dict[int, tuple[Any, Any]] = {}
@@ -33,11 +27,6 @@ _SELECTED: dict[int, tuple[Any, Any]] = {}
 @jax.tree_util.register_static
 class _Heights(tuple[int, ...]):
     """Stays Python integers when `Rows` crosses a `jit`."""
-
-
-@jax.tree_util.register_static
-class CaughtUpHeights(_Heights):
-    """Tells `update_rows`, by its type alone, that the rows were brought up to date."""
 
 
 class Rows(NamedTuple):
@@ -61,9 +50,7 @@ class Rows(NamedTuple):
     heights: tuple[int, ...]
 
 
-def select_rows(
-    params: Tree, ids: Tree, opt_state: optax.OptState | None = None, *, dtype: DType = None
-) -> Rows:
+def select_rows(params: Tree, ids: Tree, *, dtype: DType = None) -> Rows:
     """Shrinks the tables in `params` to the rows that `ids` use, for `update_rows`.
 
     Args:
@@ -73,7 +60,6 @@ def select_rows(
             an integer array of any shape, or a tuple or dict of arrays if several features share
             it. A negative id is padding. An id past the end is refused when concrete, and is
             counted as `out_of_range` when traced.
-        opt_state: The optimizer's state, which `catch_up` needs to bring the rows up to date.
         dtype: The dtype of the small tables, and so of their gradients; by default, the tables'.
             Pass float32 for half-precision tables, so that repeated ids are summed accurately.
 
@@ -82,12 +68,8 @@ def select_rows(
         >>> print(rows.params["table"].shape, rows.params["table"][rows.ids["table"]])
         (5,) [700.  20. 700.   0.]
     """
-    if isinstance(opt_state, (type, np.dtype, str)):
-        wanted = "be an optimizer's state (pass a dtype as `dtype=`)"
-        raise TypeError(checks.must(_OP, "opt_state", wanted, opt_state))
     if dtype is not None:
         dtype = jax.dtypes.canonicalize_dtype(checks.data_type(_OP, "dtype", dtype))
-    behind = lagging(_OP, params, opt_state)
     with_paths, structure = jax.tree.flatten_with_path(params)
     leaves = [leaf for _, leaf in with_paths]
     features, ids_structure = jax.tree.flatten_with_path(ids, _is_one_feature)
@@ -108,24 +90,19 @@ def select_rows(
             wanted = f"be floating or complex like `{name}`, which is {table.dtype}"
             raise TypeError(checks.must(_OP, "dtype", wanted, dtype))
         batches = [_checked_ids(*features[feature], len(table)) for feature in group]
-        account, slots = behind.get(leaf, (None, []))
-        layout, book = (account.layout, account.book) if account else (None, None)
-        rows, origins[leaf], new_ids, too_large = _select(
-            table, batches, slots, book, layout, dtype or table.dtype
-        )
+        rows, origins[leaf], new_ids, too_large = _select(table, batches, dtype or table.dtype)
         if isinstance(rows, jax.core.Tracer):
             reference = weakref.ref(rows, partial(_SELECTED.pop, id(rows)))
             _SELECTED[id(rows)] = reference, (id(leaves[leaf]), current_trace())
         leaves[leaf] = rows
         renumbered |= dict(zip(group, new_ids, strict=True))
         out_of_range += too_large
-    heights = CaughtUpHeights if behind.keys() & users else _Heights
     return Rows(
         jax.tree.unflatten(structure, leaves),
         jax.tree.unflatten(ids_structure, [renumbered[i] for i in range(len(features))]),
         out_of_range,
         jax.tree.unflatten(structure, origins),
-        heights(len(with_paths[leaf][1]) for leaf in sorted(users)),
+        _Heights(len(with_paths[leaf][1]) for leaf in sorted(users)),
     )
 
 
@@ -146,8 +123,8 @@ def _find_table(paths: list[Any], ids_path: Any) -> int:
     """The position of the parameter that a path of the ids tree names."""
     # The path may go on past the table, to one of the features that share it.
     for length in range(len(ids_path), -1, -1):
-        wanted = words(ids_path[:length])
-        found = [i for i, path in enumerate(paths) if words(path[: len(wanted)]) == wanted]
+        wanted = path_strings(ids_path[:length])
+        found = [i for i, path in enumerate(paths) if path_strings(path[: len(wanted)]) == wanted]
         # The path may stop at a box that holds just the table, such as a Flax variable.
         if len(found) == 1 and all(
             isinstance(key, GetAttrKey) for key in paths[found[0]][len(wanted) :]
@@ -171,9 +148,9 @@ def _check_static(name: str, value: Array) -> None:
         raise ValueError(checks.must(_OP, name, wanted, f"symbolic shape {value.shape}"))
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+@partial(jax.jit, static_argnums=2)
 def _select(
-    table: Array, batches: list[Array], slots: list[Array], book: Any, layout: Any, dtype: np.dtype
+    table: Array, batches: list[Array], dtype: np.dtype
 ) -> tuple[Array, Array, list[Array], Array]:
     flat = [replicate(batch, table).ravel() for batch in batches]
     # As an operand, the height lets tables of all heights share the compiled code.
@@ -187,25 +164,11 @@ def _select(
         for piece, batch in zip(pieces, batches, strict=True)
     ]
 
-    rows = (
-        take_or_zero(table, origins).astype(dtype)
-        if book is None
-        else _caught_up(layout, [table, *slots], book, origins, dtype)
-    )
+    rows = take_or_zero(table, origins).astype(dtype)
     explicit = jax.typeof(table).sharding.mesh.explicit_axes
     if explicit and not any(any(jax.typeof(batch).sharding.spec) for batch in batches):
         rows = replicate(rows, table)  # A device that has the whole batch needs whole rows.
     return rows, origins, renumbered, too_large
-
-
-def _caught_up(layout: Layout, arrays: list[Array], book: Any, origins: Array, dtype: Any) -> Array:
-    picked = Picked(jax.typeof(arrays[0]), origins)
-
-    def visit(table: Array) -> Array:
-        rows = ledger.caught_up(layout, [table, *arrays[1:]], book, picked)
-        return picked.zeroed(rows[0].astype(dtype), table)
-
-    return picked.collect(fuse(visit, arrays[0]))
 
 
 @jax.jit

@@ -11,17 +11,16 @@ from jax import Array
 from jax.tree_util import keystr
 
 from .._core import checks
+from .._core.paths import ends_with, leaves_by_path
 from .._core.rounding import check_key
 from .._core.types import Tree, is_none
-from .._jaxpr import shape
-from .._sparse.derivative import as_written, with_derivative
+from .._jaxpr import evaluate, shape
+from .._sparse.derivative import with_derivative
 from .._sparse.graph import Graph
 from .._sparse.plan import Plan
 from .._sparse.run import run
-from .._sparse.state import by_path, ends_with, is_state
 from .._step import stepped
-from .catching_up import lagging
-from .select import CaughtUpHeights, Rows, selected_from
+from .select import Rows, selected_from
 from .tracing import graph_of, refusal, spread, with_arrays
 
 _OP = "update_rows"
@@ -63,13 +62,12 @@ def update_rows(
     """
     _check_rows(rows, params, grads)
     check_key(_OP, rounding_key)
-    (paths, leaves), origins = zip(*by_path(params).items(), strict=True), by_path(rows.origins)
+    (paths, leaves), origins = (
+        zip(*leaves_by_path(params).items(), strict=True),
+        leaves_by_path(rows.origins),
+    )
     _check_optimizer(opt_state, extra_args, dict(zip(origins, rows.heights, strict=True)))
-    behind = lagging(_OP, params, opt_state)
-    if any(paths[i] in origins for i in behind) and not isinstance(rows.heights, CaughtUpHeights):
-        wanted = "come from `select_rows(params, ids, opt_state)` when `tx` uses `catch_up`"
-        raise ValueError(checks.must(_OP, "rows", wanted, "stale rows, selected without the state"))
-    moving = (origins.keys() & by_path(grads).keys()) - _without_ledger(opt_state)
+    moving = origins.keys() & leaves_by_path(grads).keys()
     tables = [i for i, path in enumerate(paths) if path in moving]
 
     def step(params: Tree, opt_state: Any) -> Any:
@@ -79,20 +77,22 @@ def update_rows(
         except (TypeError, ValueError):
             _check_shapes(opt_state, jax.eval_shape(tx.init, params))
             raise
-        return *new, *(x for path, x in by_path(full).items() if path in moving)
+        return *new, *(x for path, x in leaves_by_path(full).items() if path in moving)
 
-    heights = {len(leaves[i]) for i in (*tables, *behind)}
+    heights = {len(leaves[i]) for i in tables}
     jaxpr, arguments, graph = graph_of(_OP, step, (params, opt_state), heights)
     inputs, small = graph.top.inputs, jax.tree.leaves(rows.params)
     plan = _planned(graph, tables, params)
     readers = [(inputs[i], x) for i in tables for x in selected_from(leaves[i], small[i])]
-    lazy = {i: origins[paths[i]] for i in tables if i not in behind}
+    lazy = {i: origins[paths[i]] for i in tables}
 
     def on_rows(arguments: Any, selections: Any, _: Any) -> list[Array]:
-        return run(plan, arguments, zip([var for var, _ in readers], selections, strict=True))
+        return run(
+            plan, arguments, readers=zip([var for var, _ in readers], selections, strict=True)
+        )[0]
 
     def dense(arguments: Any, _: Any, lazy: Any) -> list[Array]:
-        new = as_written(graph, jaxpr, *arguments)[: len(graph.top.outputs)]
+        new = evaluate(jaxpr, *arguments)[: len(graph.top.outputs)]
         for (table, ids), (i, var) in product(lazy.items(), enumerate(graph.top.outputs)):
             if plan.head.get(var) is plan.head[inputs[table]]:
                 used = spread(new[i], ids, jnp.ones((len(ids), *new[i].shape[1:])))
@@ -116,7 +116,7 @@ def _planned(graph: Graph, tables: list[int], params: Tree) -> Plan:
         if obstacle := plan.obstacle(plan.head[inputs[i]]):
             raise refusal(_OP, params, i, graph, obstacle)
     # Any other leaf that is as tall as a table takes its whole step.
-    heads = {plan.head[x[0]] for x in (*ties, *(lag.arrays for lag in plan.lags[None]))}
+    heads = {plan.head[x[0]] for x in ties}
     plan.on_rows = {x for x in plan.on_rows if plan.head[x] in heads}
     return plan
 
@@ -125,13 +125,6 @@ def _full_gradient(grad: Any, param: Any, origins: Array | None) -> Any:
     if hasattr(grad, "dtype") and grad.dtype.itemsize < jnp.result_type(param).itemsize:
         grad = grad.astype(jnp.result_type(param))  # The loss saw the rows in half precision.
     return grad if grad is None or origins is None else spread(param, origins, jnp.asarray(grad))
-
-
-def _without_ledger(opt_state: Any) -> set[tuple[str, ...]]:
-    """The paths of the parameters that a `catch_up` covers, but that step densely in it."""
-    states = filter(is_state, jax.tree.leaves(opt_state, is_state))
-    stamps = (by_path(state.stamps, is_none) for state in states)
-    return {path for own in stamps for path, x in own.items() if x is None}
 
 
 def _check_rows(rows: Rows, params: Tree, grads: Tree) -> None:
@@ -155,7 +148,7 @@ def _check_optimizer(opt_state: Any, extra_args: Any, heights: dict[tuple[str, .
         wanted = "be left out, since the loss of `rows` does not fit the full tables (use `sparse`)"
         raise ValueError(checks.must(_OP, name, wanted, "a function"))
     for path, node in jax.tree.leaves_with_path(opt_state, _spans_steps):
-        pairs = product(by_path(node).items() if _spans_steps(node) else (), heights.items())
+        pairs = product(leaves_by_path(node).items() if _spans_steps(node) else (), heights.items())
         if any(ends_with(own, x) and np.shape(slot)[:1] == (n,) for (own, slot), (x, n) in pairs):
             name, found = "opt_state" + keystr(path), type(node).__name__
             wanted = (

@@ -2,15 +2,13 @@
 
 The files, in the order of the work:
 
-    decorator      traces the step, with `arguments`, and warns, with `report`
+    decorator      traces the step, and warns, with `report` and `messages`
     graph          flattens the jaxpr, with `loops`
     tall, plan     decide which values as tall as a table are never built
     access, rules  what each primitive does to rows, with `bags`
     idle           formulas for the rows that the step does not use, with `coefficients`
     values, run    compute the plan, with `devices` and `results`
     ledger         lets unused rows catch up, with `layout` and `lags`
-    state, marks   keep a ledger between calls, for `catch_up`, with `claims`, `unmarked`
-                   and `returned`
     derivative     differentiates the step as it was written
 """
 

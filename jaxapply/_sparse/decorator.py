@@ -1,24 +1,23 @@
 """The decorator."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 
+from .._calls import nnx
+from .._calls.changes import CallOnCopies
 from .._core import checks
 from .._function.values import on_values
-from .._jaxpr import Var, evaluate, opened, shape
+from .._jaxpr import evaluate, opened, shape
+from .._ref import Ref
 from . import report
-from .arguments import Call
-from .claims import declare_given, given_heights
-from .derivative import as_written, with_derivative
+from .derivative import with_derivative
 from .graph import Graph
+from .messages import warn
 from .plan import Plan, heights_in
-from .returned import Returned, check_pairs, handed_back, passed_on
 from .run import run
-from .unmarked import mark_given
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -43,8 +42,8 @@ def sparse(step: Any = None, /, *, strict: bool = False) -> Any:
     the batch and not on the tables.
 
     One step a call runs on rows if its optimizer leaves unused rows alone, as SGD, Adagrad and
-    `lazy` do, or if it is wrapped in `catch_up`. A `scan` of steps also does with optimizers such
-    as `optax.adamw`. Any other table steps densely, with a warning that says why.
+    `lazy` do. A `scan` of steps also does with optimizers such as `optax.adamw`, for one step of
+    which there is `jit`. Any other table steps densely, with a warning that says why.
 
     Args:
         step: Any function that JAX can trace. Only the arrays among its arguments are traced.
@@ -67,20 +66,31 @@ def sparse(step: Any = None, /, *, strict: bool = False) -> Any:
     @functools.wraps(step, updated=())
     def decorated(*args: Any, **kwargs: Any) -> Any:
         if _NESTED.value:
-            declare_given((args, kwargs))
             return step(*args, **kwargs)
-        call = Call(step, args, kwargs)
-        with _NESTED(True):
-            jaxpr, arrays = traced(call.flat, call.arrays)
-        jaxpr, arrays, store = on_values(jaxpr, arrays)
-        return call.finish(store(_results(_planned(jaxpr, call, strict), jaxpr, arrays)))
+        with nnx.in_transit((args, kwargs), _is_ref) as transit:
+            call = CallOnCopies(step, (args, kwargs), transit, _is_ref)
+            jaxpr, arrays, store = on_values(*traced(call.flat, call.arrays))
+            return call.finish(store(on_rows(jaxpr, arrays, call.names, advise)))
+
+    def advise(text: str) -> None:
+        if strict:
+            raise ValueError(f"sparse: {text}")
+        warn(f"sparse: {text}")
 
     return decorated
 
 
+def _is_ref(x: Any) -> bool:
+    return isinstance(x, Ref)
+
+
+def is_nested() -> bool:
+    return _NESTED.value
+
+
 def traced(function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
     """The function's jaxpr and its arguments: `arrays`, and then those that it closes over."""
-    with jax.disable_jit(False):  # Loops and marks must be seen as such.
+    with jax.disable_jit(False), _NESTED(True):  # Loops must be seen as such.
         closed = jax.make_jaxpr(function)(*arrays)
         jaxpr, constants = opened(closed)
         lifted = {
@@ -98,33 +108,19 @@ def traced(function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, li
         return jax.make_jaxpr(explicit)(*everything) if lifted else closed, everything
 
 
-def _planned(jaxpr: Any, call: Call, strict: bool) -> Plan:
-    graph = Graph(jaxpr, heights_in(jaxpr) | given_heights(call.arguments))
-    given = graph.top.inputs[: len(call.arrays)]
-
-    def name(var: Var) -> str:
-        return call.name(given.index(var)) if var in given else var.aval.str_short()
-
-    returned = Returned(graph, call)
-    unmarked = mark_given(graph, call.with_arrays(given), returned, name)
-    plan = Plan(graph)
-    check_pairs(plan, unmarked, returned, name)
+def on_rows(
+    jaxpr: Any, arrays: list[Any], names: Callable[[], Sequence[str]], advise: Callable[[str], None]
+) -> list[Any]:
+    """The results of a traced step, with as many of its tables as possible on rows."""
+    plan = Plan(Graph(jaxpr, heights_in(jaxpr)))
+    name, top = report.namer(plan, names), plan.graph.top
     if text := report.dense_tables(plan, name):
-        if strict:
-            raise ValueError(f"sparse: {text}")
-        warnings.warn(f"sparse: {text}", stacklevel=3)
+        advise(text)
     if text := report.copied_tables(plan, name):
-        warnings.warn(f"sparse: {text}", stacklevel=3)
-    return plan
-
-
-def _results(plan: Plan, jaxpr: Any, arrays: list[Any]) -> list[Any]:
-    graph, same = plan.graph, passed_on(plan)
-    dense = functools.partial(as_written, graph, jaxpr)
-    leaves_updates = any(handed_back(graph, x) for x in graph.marks.values())
-    if leaves_updates or not (plan.on_rows or graph.marks):
-        results = dense(*arrays)
-    else:
-        results = with_derivative(lambda *x: run(plan, x), dense, *arrays)
-    # A table that is only read comes back as it was, like its state.
-    return [arrays[same[i]] if i in same else x for i, x in enumerate(results)]
+        warn(f"sparse: {text}")
+    dense = functools.partial(evaluate, jaxpr)
+    if not plan.on_rows:
+        return dense(*arrays)
+    results = with_derivative(lambda *x: run(plan, x)[0], dense, *arrays)
+    given = dict(zip(top.inputs, arrays, strict=True))
+    return [given.get(var, x) for var, x in zip(top.outputs, results, strict=True)]

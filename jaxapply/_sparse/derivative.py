@@ -6,11 +6,7 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from .._jaxpr import evaluate
 from .._native import eager
-from .graph import Graph
-from .marks import book_of, up_to_date, with_missed
-from .returned import handed_back
 
 
 def with_derivative(step: Callable[..., Any], dense: Callable[..., Any], *arrays: Any) -> Any:
@@ -33,18 +29,3 @@ def with_derivative(step: Callable[..., Any], dense: Callable[..., Any], *arrays
     custom = jax.custom_jvp(step)
     custom.defjvp(derivative, symbolic_zeros=True)
     return custom(*arrays)
-
-
-def as_written(graph: Graph, jaxpr: Any, *arrays: Any) -> list[Any]:
-    """The results of the graph's `jaxpr`, from arrays that have first caught up."""
-    values = graph.constants | dict(zip(graph.top.inputs, arrays, strict=True))
-    owed = []
-    for mark in graph.marks.values():
-        old, book = ([values[x] for x in part] for part in (mark.arrays, mark.book))
-        new = jax.tree.leaves(up_to_date(mark.layout, old, book_of(book)))
-        values.update(zip(mark.arrays + mark.book, new, strict=True))
-        owed += [(i, new[0], old[0]) for i in handed_back(graph, mark)]
-    results = evaluate(jaxpr, *map(values.get, graph.top.inputs))
-    for i, *table in owed:  # The caller will add these updates to a table that is still behind.
-        results[i] = with_missed(results[i], *table)
-    return results

@@ -11,31 +11,21 @@ from jax import Array, lax
 from .._jaxpr import Equation, Flat, Var, body, evaluate, nested, opened, shape
 from .idle import COPIES
 from .loops import Loop
-from .marks import Mark, Use, mark, marks_in
 from .rules import is_light, is_numeric
 
 
 class Graph:
     """A step whose tables may have any of these `heights`.
 
-    The arrays that a mark names are taken to be up to date from the start. So the marks are left
-    out, and whoever runs the graph must see to that.
-
     Attributes:
         top: The equations outside all loops.
         loops: The loops that have a tall operand. Their bodies share the dictionaries of `top`.
-        is_disguised: Whether a mark remains, because its arrays are not plainly the step's own.
-        marks: By its stamps, the first mark of each book that the step is given.
-        declared: In the same way, all the marks that decorated functions inside it have left.
     """
 
     def __init__(self, jaxpr: Any, heights: Collection[int]) -> None:
-        self.heights, self.is_disguised = heights, False
+        self.heights = heights
         self.loops: dict[Equation, Loop] = {}
-        self.marks: dict[Var, Mark] = {}
-        self.declared: dict[Var, list[Mark]] = {}
         self._origins: dict[Var, Var] = {}
-        self._computed: set[Var] = set()
         self.top = Flat(jaxpr, self._expand)
         self.maker, self.callers = self.top.maker, self.top.callers
         self.constants = self.top.constants
@@ -63,11 +53,6 @@ class Graph:
 
     def _expand(self, equation: Equation) -> Any:
         name, operands, results = equation.primitive.name, equation.invars, equation.outvars
-        self._computed.update(results)
-        if found := mark(equation, operands):
-            adopted = self._adopt(found)
-            self.is_disguised |= not adopted
-            return _traced(lambda *x: x[: len(results)], operands) if adopted else None
         if name == "select_n" and len(set(operands[1:])) == 1:
             return _traced(lambda *x: x[1:2], operands)
         if name == "split" and equation.params["axis"] and self.is_tall(operands[0]):
@@ -78,34 +63,12 @@ class Graph:
             self.loops[equation] = loop = Loop(equation)
             for start, *later in zip(loop.starts, loop.carries, loop.results, strict=True):
                 self._origins |= dict.fromkeys(later, self.origin(start))
-            self._computed.update(loop.slices)
             loop.flatten(self._expand)
             return None
         fills = name == "broadcast_in_dim" and not shape(operands[0])
         if fills or name in COPIES or name == "convert_element_type":
             self._origins[results[0]] = self.origin(operands[0])
-        for found in marks_in(equation, operands):
-            self.is_disguised |= not self._adopt(found)
         return None
-
-    def _adopt(self, found: Mark) -> bool:
-        """Whether the arrays of this mark can be up to date from the start, as they now will be."""
-        arrays, book = ([*map(self.origin, part)] for part in (found.arrays, found.book))
-        if found.use is Use.READ:
-            if None not in arrays + book and self._computed.isdisjoint(arrays + book):
-                marks = self.declared.setdefault(book[0], [])
-                marks.append(found._replace(arrays=arrays, book=book))
-            return True
-        if None in book or shape(found.book[1]):  # It is in disguise, or under `vmap`.
-            return False
-        if not shape(book[0]):  # The step has just made it.
-            return True
-        given = [*arrays, book[0]]
-        if first := self.marks.get(book[0]):
-            self.marks[book[0]] = first._replace(use=max(first.use, found.use))
-        elif all(x and shape(x)[:1] == shape(book[0]) and x not in self._computed for x in given):
-            self.marks[book[0]] = found._replace(arrays=arrays, book=book)
-        return book[0] in self.marks
 
     def _inside(self, equation: Equation) -> Any:
         """The jaxpr to put in place of a call or a choice, if a table may pass through it."""

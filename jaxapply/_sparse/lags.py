@@ -1,16 +1,14 @@
 """Finds the arrays that fall behind together, and the results that replace them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from .._jaxpr import Flat, Var, dtype, reachable, shape
-from .coefficients import UNIT, ZERO
+from .._jaxpr import Var, dtype, reachable, shape
+from .coefficients import UNIT
 from .idle import Formula
 from .layout import Layout, Step, arrays_in, layout_of, step_of
-from .loops import Loop
-from .marks import Mark, Use
 
 
 class Lag(NamedTuple):
@@ -27,15 +25,10 @@ class Lag(NamedTuple):
     step: Step | None
 
 
-def keeps(formula: Formula, table: Var) -> bool:
-    """Whether it keeps most of `table`, as new weights do and an update or a gradient does not."""
-    return (formula or {}).get(table, ZERO).known > 0.5
-
-
-def moving(formulas: Mapping[Var, Formula], first: list[Var]) -> list[Var]:
-    """The arrays that need a ledger: the `first`, those that move, and those that move them."""
+def moving(formulas: Mapping[Var, Formula]) -> list[Var]:
+    """The arrays that need a ledger: those that move, and those that move them."""
     changed = [x for x, formula in formulas.items() if formula != {x: UNIT}]
-    return reachable(first + changed, lambda x: arrays_in(formulas.get(x)))
+    return reachable(changed, lambda x: arrays_in(formulas.get(x)))
 
 
 def followed(formulas: Mapping[Var, Formula], numbers: Mapping[Var, int]) -> Step | None:
@@ -46,38 +39,39 @@ def followed(formulas: Mapping[Var, Formula], numbers: Mapping[Var, int]) -> Ste
     return step_of({x: formulas[x] for x in numbers}, numbers)
 
 
-def loop_lag(loop: Loop, formulas: Mapping[Var, Formula]) -> Lag | None:
-    """From the formulas of what a loop carries of one family, its lag, if it can have one."""
-    arrays = moving(formulas, [])
+def predecessors(
+    results: Mapping[int, Var], formulas: Mapping[Var, Formula], arguments: Sequence[Var]
+) -> dict[int, Var]:
+    """For each of a family's `results`, by its position, the argument that it succeeds.
+
+    A computed result succeeds the argument of which its idle rows keep the most. Any other takes
+    the first argument like it that is left. A wrong guess costs time and changes no number.
+    """
+
+    def are_alike(result: Var, argument: Var) -> bool:
+        return (shape(result), dtype(result)) == (shape(argument), dtype(argument))
+
+    shares = [
+        (coefficient.known, position, term)
+        for position, result in results.items()
+        if result not in arguments
+        for term, coefficient in (formulas[result] or {}).items()
+        if term in arguments
+    ]
+    shares.sort(key=lambda share: abs(share[0] - 1))
+    candidates = [(position, argument) for _, position, argument in shares]
+    candidates += [(position, x) for position in results for x in arguments]
+    found: dict[int, Var] = {}
+    for position, argument in candidates:
+        is_free = position not in found and argument not in found.values()
+        if is_free and are_alike(results[position], argument):
+            found[position] = argument
+    return found
+
+
+def lag_of(formulas: Mapping[Var, Formula], positions: Mapping[Var, int]) -> Lag | None:
+    """From the formula and the position of each argument's successor, a lag, if there is one."""
+    arrays = moving(formulas)
     step = followed(formulas, {x: i for i, x in enumerate(arrays)})
     layout = step and layout_of(step)
-    return Lag(layout, arrays, [*map(loop.carries.index, arrays)], step) if layout else None
-
-
-def marked_lag(mark: Mark, top: Flat, results: Mapping[int, Formula], in_order: bool) -> Lag | None:
-    """The same for a mark, from the formulas of its family's results, by their positions.
-
-    If the results are `in_order`, each replaces the argument at its position.
-    """
-    stamps, (table, *slots) = mark.book[0], mark.arrays
-    settles = mark.use is Use.SETTLE
-    if all(top.outputs[i] in top.inputs for i in results) and not (settles and results):
-        return Lag(mark.layout, mark.arrays, [], None)
-    whole = all(top.outputs.count(x) == top.inputs.count(x) == 1 for x in mark.book)
-    if settles or not whole or not set(slots) <= set(top.inputs):
-        return None
-    # The state is returned whole, so a slot lies as far from the stamps as it did before.
-    shift = top.outputs.index(stamps) - top.inputs.index(stamps)
-    places = [top.inputs.index(x) + shift for x in slots]
-    tables = [i for i, x in results.items() if i not in places and keeps(x, table)]
-    tables = [top.inputs.index(table)] if in_order else tables
-    positions = tables + places
-    if len(tables) != 1 or not results.keys() >= set(positions):
-        return None
-    pairs = list(zip(mark.arrays, positions, strict=True))
-    if any(dtype(top.outputs[i]) != dtype(x) for x, i in pairs):
-        return None
-    numbers = dict(zip(mark.arrays, mark.layout.features, strict=True))
-    step = followed({x: results[i] for x, i in pairs}, numbers)
-    fits = step and mark.layout.holds(step)
-    return Lag(mark.layout, mark.arrays, positions, step) if fits else None
+    return Lag(layout, arrays, [positions[x] for x in arrays], step) if layout else None

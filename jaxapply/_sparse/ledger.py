@@ -85,17 +85,6 @@ def new_book(layout: Layout, arrays: Sequence[Any], steps: int | None = None) ->
     return Book(per_row(arrays[0], 0, jnp.int32), jnp.zeros((), jnp.int32), (*ledger,))
 
 
-def book_size(layout: Layout) -> int:
-    """The number of arrays in a book."""
-    return 2 + len(_blank(layout))
-
-
-def emptied(layout: Layout, book: Book, stamps: Array) -> Book:
-    """The book once every row is up to date, which leaves these `stamps`."""
-    ledger = map(jnp.full_like, book.ledger, _blank(layout).values())
-    return Book(stamps, jnp.zeros_like(book.age), (*ledger,))
-
-
 def caught_up(layout: Layout, arrays: Sequence[Array], book: Book, picked: Picked) -> list[Array]:
     """The `picked` rows of `arrays` up to date, in at least float32."""
 
@@ -248,13 +237,21 @@ def _fitted(now: list[Array], first: list[Array], begun: Array) -> tuple[list[An
 
 @partial(jax.jit, static_argnums=0)
 def swept(
-    layout: Layout, arrays: Sequence[Array], book: Book, due: Array, seed: Seed | None
+    layout: Layout,
+    arrays: Sequence[Array],
+    book: Book,
+    due: Array,
+    seed: Seed | None,
+    first_row: Any = 0,
 ) -> tuple[list[Array], Array]:
     """If `due`, brings every row up to date in place, a block at a time. Also returns the stamps.
 
     Those then count from now, so a row that has taken a step past the ledger's last has 1.
     """
-    sweep = partial(_swept, layout, book, due, seed)
+
+    def sweep(first: Any, parts: list[Array]) -> list[Array]:
+        return _swept(layout, book, due, seed, first_row + first, parts)
+
     *new, stamps = side_by_side(sweep, [*arrays, book.stamps])
     return new, stamps
 

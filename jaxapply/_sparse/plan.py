@@ -14,9 +14,8 @@ from .access import Access, access
 from .bags import bags_in, may_be_a_bag
 from .devices import is_explicit
 from .graph import Graph
-from .lags import Lag, loop_lag, marked_lag
+from .lags import Lag, lag_of, predecessors
 from .loops import Loop
-from .marks import Mark, mark
 from .tall import Obstacle, Talls
 
 
@@ -34,8 +33,7 @@ def heights_in(jaxpr: Any) -> set[int]:
         given += [*loop.constants, *loop.starts]
     writes = (x for x in map(access, equations) if x and x.writes and gains(x.table, x.count))
     sums = (x.invars[:2] for x in equations if x.primitive.name == "scatter-add")
-    marks = filter(None, (mark(x, x.invars) for x in equations))
-    heights = {x.height for x in writes} | {shape(x.book[0])[0] for x in marks if x.book[0]}
+    heights = {x.height for x in writes}
     heights |= {shape(table)[0] for table, ids in sums if may_be_a_bag(table, ids)}
     return heights & {n for x in given for n in shape(x)[:1]}
 
@@ -53,6 +51,20 @@ class Family(NamedTuple):
     gains: bool
 
 
+class Outermost(NamedTuple):
+    """What a step may do when it is the whole of a compiled call, whose results can stay behind.
+
+    Attributes:
+        count: How many of its inputs are arguments. The rest are closed over.
+        behind: The positions of the arguments that are behind, and that it may only look up.
+        forwarded: The positions of the results that are arguments, and that it need not compute.
+    """
+
+    count: int  # type: ignore[assignment]
+    behind: frozenset[int]
+    forwarded: frozenset[int]
+
+
 class Plan(Talls):
     """Which families run on rows, and which of their arrays catch up.
 
@@ -64,7 +76,13 @@ class Plan(Talls):
         on_rows: The members of the families that run on rows.
     """
 
-    def __init__(self, graph: Graph, kept: dict[Var, Var] | None = None, ties: Any = ()) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        kept: dict[Var, Var] | None = None,
+        ties: Any = (),
+        outermost: Outermost | None = None,
+    ) -> None:
         super().__init__(graph, kept)
         for pair in ties:  # Values that are one family even if they never meet.
             self._join(*pair)
@@ -76,14 +94,13 @@ class Plan(Talls):
         for var in filter(self.derived.__contains__, kept or ()):
             self.writes[var] = self.written(self.families[self.head[var]].members)
         lags: dict[Loop | None, list[Lag]] = {x: self._carried(x) for x in self.loops}
-        lags[None] = self._returned()
+        lags[None] = self._returned(outermost)
         behind = {x for found in lags.values() for lag in found for x in lag.arrays}
         for var, equation in self.stored:
             if self.base(var) in behind:
                 self.block([var], "strays", equation)
 
-        wanted = {self.head[x] for x in behind.intersection(graph.top.inputs)}
-        wanted |= {head for head, family in self.families.items() if family.gradients}
+        wanted = {head for head, family in self.families.items() if family.gradients}
         scopes = [graph.top, *(x.body for x in self.loops)]
         bags = {x: y for scope in scopes for x, y in bags_in(scope).items() if y in self.reads}
         # The dense step would store a bag's rows and their gradient, however small its table is.
@@ -91,6 +108,10 @@ class Plan(Talls):
         gaining |= {head for head, family in self.families.items() if family.gains}
         chosen = (x for x in wanted & gaining if not self.obstacle(x))
         self.on_rows = {x for head in chosen for x in self.families[head].members}
+        self.read_behind = self._only_looked_up(outermost, lags[None]) if outermost else []
+        self.on_rows |= {
+            x for var in self.read_behind for x in self.families[self.head[var]].members
+        }
         self.bags = {
             total: lookup
             for total, lookup in bags.items()
@@ -127,7 +148,9 @@ class Plan(Talls):
             if head not in looked_up and all(self.formulas[starts[x]] == {} for x in ends):
                 self.block(ends, "sums", loop.equation)
             lag, formulas = None, {carry: self.formulas[end] for carry, end in ends.items()}
-            if any(map(self.moves, ends.values())) and (lag := loop_lag(loop, formulas)):
+            if any(map(self.moves, ends.values())) and (
+                lag := lag_of(formulas, {x: loop.carries.index(x) for x in ends})
+            ):
                 lags.append(lag)
             rest = [end for carry, end in ends.items() if not lag or carry not in lag.arrays]
             self.store(sorted(rest, key=self._is_followed), loop.equation, "wanders")
@@ -136,31 +159,66 @@ class Plan(Talls):
     def _is_followed(self, var: Var) -> bool:
         return all(map(idle.is_array, self.formulas[var] or [None]))
 
-    def _returned(self) -> list[Lag]:
-        """Checks the step's results, and finds those that go with each book."""
-        lags, rest = [], dict(enumerate(self.graph.top.outputs))
-        for found in self.graph.marks.values():
-            head = self.head[found.arrays[0]]
-            results = {i: x for i, x in rest.items() if self.head.get(x) is head}
-            if lag := self._marked(found, results):
+    def _returned(self, outermost: Outermost | None) -> list[Lag]:
+        """Checks the step's results, and gives a ledger to each family that can stay behind."""
+        top = self.graph.top
+        if outermost is None:
+            self.store(top.outputs, None)
+            return []
+        families: dict[Var, dict[int, Var]] = defaultdict(dict)
+        for position, var in enumerate(top.outputs):
+            if var in self.table:
+                families[self.head[var]][position] = var
+        lags, unused = [], self._unused(top.inputs[: outermost.count])
+        for head, results in families.items():
+            lag = None
+            if any(map(self.moves, results.values())):
+                given = top.inputs[: outermost.count]
+                arguments = [x for x in given if self.head.get(x) is head or x in unused]
+                olds = predecessors(results, self.formulas, arguments)
+                positions = {x: i for x in arguments for i, old in olds.items() if old is x}
+                lag = lag_of(
+                    {x: self.formulas[results[i]] for x, i in positions.items()}, positions
+                )
+            if lag:
                 lags.append(lag)
-                claimed = lag.positions if lag.step else results
-                self.store((x for i, x in results.items() if i not in claimed), None, "strays")
-            rest = {i: x for i, x in rest.items() if i not in results}
-        self.store(rest.values(), None)
+                for var in unused.intersection(lag.arrays):
+                    self.head[var], self.families[head].members[var] = head, None
+                unused -= set(lag.arrays)
+            rest = {i: x for i, x in results.items() if not lag or i not in lag.positions}
+            rest = {i: x for i, x in rest.items() if lag or i not in outermost.forwarded}
+            self.store(
+                sorted(rest.values(), key=self._is_followed), None, "strays" if lag else "wanders"
+            )
         return lags
 
-    def _marked(self, found: Mark, results: dict[int, Var]) -> Lag | None:
-        table, top = found.arrays[0], self.graph.top
-        if sum(self.head[x.arrays[0]] is self.head[table] for x in self.graph.marks.values()) > 1:
-            self.block([table], "shares", None)
-        for equation in self.graph.users(found.book):
-            self.block([table], "reads", equation)
-        if shape(found.book[1]):  # The states of several models are stacked.
-            self.block([table], "hides", None)
-        formulas = {i: self.formulas[x] for i, x in results.items()}
-        lag = marked_lag(found, top, formulas, in_order=self.kept is not None)
-        if lag is None:
-            self.store(results.values(), None, "strays")
-            self.block([table], "strays", None)
-        return lag
+    def _unused(self, arguments: list[Var]) -> set[Var]:
+        tall = (x for x in arguments if x in self.table and x not in self.graph.top.outputs)
+        return {x for x in tall if not self.links[x] and not self.graph.users([x])}
+
+    def _only_looked_up(self, outermost: Outermost, lags: list[Lag]) -> list[Var]:
+        """Those of the arguments that are behind, of which the step needs only a few rows."""
+        needed = {self.head[x] for x, _ in self.stored} | {self.head[x.arrays[0]] for x in lags}
+        found = []
+        for var in (self.graph.top.inputs[i] for i in sorted(outermost.behind)):
+            head = self.head[var]
+            count = sum(x.count for x in self.reads.values() if x and self.head[x.source] is head)
+            if head not in needed and not self.obstacle(head) and count < shape(var)[0]:
+                found.append(var)
+        return found
+
+    def replaced(self) -> dict[int, Var]:
+        """For each result that is written over an argument, by its position, that argument."""
+        graph, top = self.graph, self.graph.top
+        lags = self.lags[None]
+        bases = {i: x for lag in lags for i, x in zip(lag.positions, lag.arrays, strict=True)}
+        carried = {
+            y
+            for loop in self.loops
+            for x, y in zip(loop.carries, loop.results, strict=True)
+            if x in self.on_rows
+        }
+        for i, var in enumerate(top.outputs):
+            if i not in bases and var not in top.inputs and (var in self.on_rows or var in carried):
+                bases[i] = graph.origin(self.base(var))
+        return {i: bases[i] for i in sorted(bases) if bases[i] in top.inputs}

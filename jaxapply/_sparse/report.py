@@ -1,9 +1,7 @@
 """Says which tables step densely and why, and when the order of the results costs a copy."""
 
-import sysconfig
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +9,7 @@ from jax.extend import source_info_util
 
 from .._jaxpr import Equation, Var, dtype, nested, reachable, shape
 from .graph import Graph
+from .messages import is_library
 from .plan import Plan, gains
 from .tall import Obstacle
 
@@ -31,21 +30,16 @@ _TEXTS = {
     ),
     "moves": (
         "{} changes the rows that the batch does not use",
-        "For an optimizer such as Adam, scan several steps inside `sparse` or wrap it in "
-        "`ja.catch_up`. To leave those rows as they are, wrap it in `ja.lazy`",
+        "For an optimizer such as Adam, use `ja.jit` outermost, in place of `jax.jit` and "
+        "`sparse`, or scan several steps. To leave those rows as they are, wrap it in `ja.lazy`",
     ),
     "wanders": (
         "{} changes the rows that the batch does not use, in a way that they cannot catch up on",
         f"Wrap the optimizer in `ja.lazy`, or {_OTHER_OPTIMIZER}",
     ),
     "strays": (
-        "{} changes or keeps its unused rows in a way that `catch_up` does not record",
-        "Put all that changes the table inside `catch_up`, and return the table and its state "
-        "once each. For several steps, or an average of the weights, use a scan",
-    ),
-    "shares": (
-        "{} has a second state of `catch_up` for it, or joins it with another such table",
-        "Give each table one state, and look up the rows of each before you join them",
+        "{} returns its unused rows in another form than the table and its slots",
+        "Return the table and its slots once each, and compute anything else from them outside",
     ),
     "sums": (
         "{} gathers its gradient in a way that is not a plain sum",
@@ -63,7 +57,6 @@ _TEXTS = {
     ),
 }
 _LOOKUPS = "gather", "dynamic_slice"
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]))
 
 
 def cause(graph: Graph, obstacle: Obstacle) -> tuple[str, str]:
@@ -75,8 +68,19 @@ def cause(graph: Graph, obstacle: Obstacle) -> tuple[str, str]:
     calls = graph.callers.get(equation.outvars[0], ()) if equation.outvars else ()
     places = (source_info_util.summarize(x.source_info, 100) for x in (equation, *calls))
     lines = [line for place in places for line in reversed(place.splitlines())]
-    line = next((x for x in lines if not x.startswith(_LIBRARIES)), lines[0] if lines else "")
+    line = next((x for x in lines if not is_library(x)), lines[0] if lines else "")
     return text.format(f"`{equation.primitive.name}`" + (line and f" at {line}")), remedy
+
+
+def namer(plan: Plan, names: Callable[[], Sequence[str]]) -> Callable[[Var], str]:
+    """What a message calls a variable, given the `names` of the step's first inputs."""
+
+    def name(var: Var) -> str:
+        return dict(zip(plan.graph.top.inputs, names(), strict=False)).get(
+            var, var.aval.str_short()
+        )
+
+    return name
 
 
 def dense_tables(plan: Plan, name: Callable[[Var], str]) -> str:
@@ -156,22 +160,10 @@ def _table(graph: Graph, starts: Iterable[Var], gradient: Var) -> Var | None:
 
 def copied_tables(plan: Plan, name: Callable[[Var], str]) -> str:
     """The first table whose result JAX would put into the memory of another, or an empty text."""
-    graph, top = plan.graph, plan.graph.top
-    bases = {
-        i: x for lag in plan.lags[None] for i, x in zip(lag.positions, lag.arrays, strict=False)
-    }
-    carried = {
-        y
-        for loop in plan.loops
-        for x, y in zip(loop.carries, loop.results, strict=True)
-        if x in plan.on_rows
-    }
-    for i, var in enumerate(top.outputs):
-        if i not in bases and var not in top.inputs and (var in plan.on_rows or var in carried):
-            bases[i] = graph.origin(plan.base(var))
+    bases = plan.replaced()
     # JAX gives each result the first donated argument of its type that is still free.
-    free = [x for x in top.inputs if x in bases.values()]
-    for base in (bases[i] for i in sorted(bases) if bases[i] in top.inputs):
+    free = [x for x in plan.graph.top.inputs if x in bases.values()]
+    for base in bases.values():
         first = next((x for x in free if x.aval.str_short() == base.aval.str_short()), base)
         if first is not base and base in free:
             return (

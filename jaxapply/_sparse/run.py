@@ -1,48 +1,66 @@
 """Runs a planned step. Elementwise equations wait, so that the last of them join the writes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend import core
 
 from .._core.indexing import vary_like
+from .._core.rounding import Seed
 from .._jaxpr import Equation, Flat, Var, bind
 from .._native import fuse_with_extras
 from . import ledger, rules
 from .devices import typed
 from .lags import Lag
+from .layout import Layout
+from .ledger import Book
 from .loops import Loop
-from .marks import book_of, settled
 from .plan import Plan
 from .results import finish, random_bits, seed, sweep
 from .values import Values
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Behind:
+    """What an argument that is only looked up needs to catch up: it is a `member` of `arrays`."""
+
+    layout: Layout = field(metadata={"static": True})
+    member: int = field(metadata={"static": True})
+    arrays: list[Array]
+    book: Book
+
+
 def run(
-    plan: Plan, arguments: Sequence[Any], readers: Iterable[tuple[Var, Array]] = ()
-) -> list[Any]:
-    """The results of the step. `readers` were taken from its tall arguments beforehand."""
-    top, lags = plan.graph.top, {x.arrays[0]: x for x in plan.lags[None]}
+    plan: Plan,
+    arguments: Sequence[Any],
+    books: Sequence[Book] = (),
+    behind: Mapping[int, Behind] = {},
+    readers: Iterable[tuple[Var, Array]] = (),
+) -> tuple[list[Any], list[Book], list[Seed | None]]:
+    """The results of the step, and the new book and the seed of each of its lags.
+
+    `readers` were taken from its tall arguments beforehand.
+    """
+    top, lags = plan.graph.top, plan.lags[None]
     values = Values(plan, zip(top.inputs, arguments, strict=True))
-    replaced: dict[Var, Any] = {}
-    stepping: dict[Var, Lag] = {}
     for var, reader in readers:
         values.readers[plan.head[var]] += (reader,)
-    for mark in plan.graph.marks.values():
-        arrays, book = [*map(values.value, mark.arrays)], [*map(values.value, mark.book)]
-        if lag := lags.get(mark.arrays[0]):
-            values.fall_behind(lag, book_of(book))
-            stepping |= {mark.book[0]: lag} if lag.step else {}
-            continue
-        new = jax.tree.leaves(settled(mark.layout, arrays, book_of(book)))
-        values.known.update(zip(mark.arrays + mark.book, new, strict=True))
+    for lag, book in zip(lags, books, strict=True):
+        values.fall_behind(lag, book)
+    for position, own in behind.items():
+        variables = [core.Var(jax.typeof(x)) for x in own.arrays]
+        values.known.update(zip(variables, own.arrays, strict=True))
+        variables[own.member] = top.inputs[position]
+        values.fall_behind(Lag(own.layout, variables, [], None), own.book)
     _execute(values, top)
-    results, books = finish(values, top.outputs, top.inputs, [*stepping.values()])
-    for stamps, new_book in zip(stepping, books, strict=True):
-        replaced.update(zip(plan.graph.marks[stamps].book, jax.tree.leaves(new_book), strict=True))
-    return [typed(replaced.get(x, y), x.aval) for x, y in zip(top.outputs, results, strict=True)]
+    results, books = finish(values, top.outputs, top.inputs, lags)
+    seeds = [seed(values, lag, top.outputs) for lag in lags]
+    return [typed(y, x.aval) for x, y in zip(top.outputs, results, strict=True)], books, seeds
 
 
 def _execute(values: Values, scope: Flat) -> None:

@@ -57,8 +57,6 @@ class Talls:
         self.position: dict[Var, int] = {}
         self.loops: list[Loop] = []
         self._visit(graph.top)
-        for mark in graph.marks.values():
-            self._join(*mark.arrays)
 
     def written(self, variables: Iterable[Var]) -> tuple[Access, ...]:
         return tuple(dict.fromkeys(x for var in variables for x in self.writes[var]))

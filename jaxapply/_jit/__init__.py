@@ -1,0 +1,14 @@
+"""`jit`: a compiled call that owns its results, and so can leave a table's idle rows behind.
+
+jitted     the decorator: splits a call's arguments, and finds their trace
+traces     one trace of the function, and which of its programs fits a call's arrays
+programs   a planned step, compiled so that its tables are written in place
+backlog    the arrays that are behind together, with what their rows still owe
+deferred   the `jax.Array` that stands for one of those, and is up to date whenever it is read
+advice     the warnings about donation and frequent reads
+keras      `jit_keras`
+"""
+
+from .jitted import jit
+
+__all__ = ["jit"]

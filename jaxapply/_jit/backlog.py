@@ -1,0 +1,186 @@
+"""A table and its slots while their idle rows are behind, and the pass that settles them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from threading import RLock
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .._calls.atomic import Atomic
+from .._core.rounding import Seed
+from .._sparse import ledger
+from .._sparse.layout import Layout
+from .._sparse.ledger import Book
+from .advice import PassCounter
+
+
+@dataclass(eq=False)
+class Holder:
+    """Where one array of a backlog is kept. It outlives the others once all are settled.
+
+    Attributes:
+        stored: The array that a step would be given, whose rows may be behind.
+        settled: The same up to date, once something has read it.
+    """
+
+    stored: Array
+    settled: Any = None
+
+
+class Backlog:
+    """Arrays that fall behind together. Nothing else holds their buffers until they are settled.
+
+    Attributes:
+        layout: Which terms their missed steps are made of.
+        book: How far behind each row is, or None once they have been settled in place.
+        lock: Held to use the stored arrays or to replace them.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        arrays: Sequence[Array],
+        book: Book,
+        seed: Seed | None,
+        counter: PassCounter,
+    ) -> None:
+        self.layout, self.holders = layout, [Holder(x) for x in arrays]
+        self.book: Book | None = book
+        self.lock = RLock()
+        self._seed, self._counter = seed, counter
+
+    def settle_if_scattered(self) -> None:
+        """Settles now, while all processes are here, if one could not do so alone later."""
+        arrays, book = self.arrays(), self.book
+        if book and not arrays[0].is_fully_addressable and not _are_split_alike(arrays, book):
+            self._settle_in_place(book)
+
+    def guard(self) -> Atomic:
+        """A block in which no other thread and no signal handler settles the arrays."""
+        return Atomic([self.lock])
+
+    def arrays(self) -> list[Array]:
+        """The arrays as they are stored. Use them inside the `guard`."""
+        return [x.stored for x in self.holders]
+
+    def block_until_ready(self, holder: Holder) -> None:
+        """Waits for an array outside the guard, so that Ctrl-C need not wait with it."""
+        while True:
+            array = holder.stored
+            try:
+                array.block_until_ready()
+                return
+            except RuntimeError:
+                with self.guard():
+                    if holder.stored is array:  # Otherwise a reader has just overwritten it.
+                        raise
+
+    def settle(self, is_read: bool) -> None:
+        """Gives every holder its `settled` array, in one pass, unless that has been done."""
+        with self.guard():
+            if self.book is None or self.holders[0].settled is not None:
+                return
+            if self.holders[0].stored.is_fully_addressable:
+                self._settle_in_place(self.book)
+            else:
+                self._settle_own_shards(self.book)
+        self._counter.count_pass(is_read)
+
+    def _settle_in_place(self, book: Book) -> None:
+        arrays = self.arrays()
+        shardings = tuple(x.sharding if x.committed else None for x in arrays)
+        with _default_settings(book):
+            settled = _in_place(self.layout, shardings)(arrays, book, self._seed)
+        for holder, array in zip(self.holders, settled, strict=True):
+            holder.stored = holder.settled = array
+        self.book, self.holders = None, []
+
+    def _settle_own_shards(self, book: Book) -> None:
+        """Settles copies, device by device, and leaves the backlog as it is.
+
+        One process may read its shards alone, as a checkpointer does. It must not wait for the
+        others, and its next step must start from the same state as theirs.
+        """
+        arrays, settled_shards = self.arrays(), []
+        for shard in arrays[0].addressable_shards:
+            parts = jax.tree.map(partial(_shard_on, shard.device), (arrays, book, self._seed))
+            first_row = np.int32(shard.index[0].start or 0)
+            with _default_settings(book):
+                settled_shards.append(_on_copies(self.layout, *parts, first_row))
+        for holder, *shards in zip(self.holders, *settled_shards, strict=True):
+            like = holder.stored
+            holder.settled = jax.make_array_from_single_device_arrays(
+                like.shape, like.sharding, shards
+            )
+
+
+def _shard_on(device: Any, array: Array) -> Array:
+    return next(x.data for x in array.addressable_shards if x.device == device)
+
+
+def _are_split_alike(arrays: Sequence[Array], book: Book) -> bool:
+    """Whether each device has all that it needs to settle its own part of the arrays."""
+    table, stamps = arrays[0], book.stamps
+    parts = table.sharding.devices_indices_map(table.shape)
+    rows = stamps.sharding.devices_indices_map(stamps.shape)
+    return (
+        all(x.sharding.is_equivalent_to(table.sharding, table.ndim) for x in arrays)
+        and all(part[0] == rows[device][0] for device, part in parts.items())
+        and all(x.is_fully_replicated for x in book.ledger)
+    )
+
+
+@contextmanager
+def _default_settings(book: Book) -> Iterator[None]:
+    """Shuts out the reader's trace, mesh and settings, which have nothing to do with the arrays."""
+    is_double = book.ledger[0].dtype == np.float64
+    with (
+        jax.core.eval_context(),
+        jax.set_mesh(None),
+        jax.enable_x64(is_double),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        yield
+
+
+def _settled(
+    layout: Layout, arrays: list[Array], book: Book, seed: Seed | None, first_row: Any = 0
+) -> list[Array]:
+    return ledger.swept(layout, arrays, book, book.age > 0, seed, first_row)[0]
+
+
+_on_copies = jax.jit(_settled, static_argnums=0)
+
+
+@lru_cache(256)
+def _in_place(layout: Layout, shardings: tuple[Any, ...]) -> Any:
+    return jax.jit(partial(_settled, layout), donate_argnums=0, out_shardings=list(shardings))
+
+
+def new_book(layout: Layout, table: Any, is_abstract: bool = False) -> Book:
+    """The book of a `table` that is up to date, placed as a step would return it.
+
+    The step then runs the same compiled program whether or not its tables are behind.
+    """
+    like = jax.ShapeDtypeStruct(table.shape, jax.typeof(table).dtype)
+    sharding = getattr(table, "sharding", None) if getattr(table, "committed", True) else None
+    make = _book_maker(layout, like, sharding)
+    return make.eval_shape() if is_abstract else make()
+
+
+@lru_cache(256)
+def _book_maker(layout: Layout, table: jax.ShapeDtypeStruct, sharding: Any) -> Any:
+    by_rows = everywhere = sharding
+    if isinstance(sharding, NamedSharding):
+        by_rows = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:1]))
+        everywhere = sharding.update(spec=PartitionSpec())
+    shardings = Book(by_rows, everywhere, everywhere)
+    return jax.jit(lambda: ledger.new_book(layout, [table]), out_shardings=shardings)

@@ -1,0 +1,224 @@
+"""Traces a function once for each type of its arrays, and picks the program for a call."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from .._calls import nnx
+from .._calls.atomic import Atomic
+from .._calls.leaves import argument_of, name_of, traced_by_jit
+from .._calls.options import Arguments, Options
+from .._jaxpr import evaluate, opened
+from .._native import eager
+from .._sparse import decorator
+from .._trees import Skeleton, split_leaves
+from .advice import Adviser, PassCounter, not_donated
+from .backlog import Backlog
+from .deferred import Deferred, stored
+from .programs import FlatStep, Program
+
+_TRANSIT: ContextVar[nnx.Transit] = ContextVar("transit")
+"""The NNX objects of the call that is looking for its trace."""
+
+
+@jax.tree_util.register_static
+class _TraceNumber(int):
+    """The place of a trace among its signature's. JAX's caches would keep the trace itself."""
+
+
+class Signature:
+    """The calls of a function that have the same structure and the same static parts.
+
+    A jitted function that computes nothing and returns a `_TraceNumber` finds a call's trace. So
+    JAX decides which types of arrays and which of its settings need a new one.
+    """
+
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        call: Callable[[Arguments], Any],
+        skeleton: Skeleton,
+        example: Arguments,
+        options: Options,
+        adviser: Adviser,
+    ) -> None:
+        self.fun, self.call, self.skeleton = fun, call, skeleton
+        self.options, self.adviser = options, adviser
+        self.donated: list[bool] = skeleton.spread(options.donated.flags(example))
+        self.in_shardings = skeleton.spread(options.shardings_of(example))
+        self._traces: list[Trace] = []
+        self._finder = jax.jit(self._new_trace)
+
+    def trace_for(self, arrays: list[Any], transit: nnx.Transit) -> "Trace":
+        return self._found(self._finder, arrays, transit)
+
+    def abstract_trace_for(self, arrays: list[Any], transit: nnx.Transit) -> "Trace":
+        """Like `trace_for`, and any array may be a `ShapeDtypeStruct`."""
+        return self._found(self._finder.eval_shape, arrays, transit)
+
+    def _found(self, finder: Any, arrays: list[Any], transit: nnx.Transit) -> "Trace":
+        token = _TRANSIT.set(transit)
+        try:
+            return self._traces[finder(*map(stored, arrays))]
+        finally:
+            _TRANSIT.reset(token)
+
+    def _new_trace(self, *arrays: Any) -> _TraceNumber:
+        trace = Trace(self, arrays, _TRANSIT.get())
+        self._traces.append(trace)
+        return _TraceNumber(self._traces.index(trace))
+
+
+class Trace:
+    """One trace of a function, with the programs that have been made of it.
+
+    Attributes:
+        outcome: The NNX objects that the function changes and its result, without their arrays.
+        result_types: The type of each of those arrays.
+    """
+
+    outcome: Skeleton
+
+    def __init__(self, signature: Signature, arrays: Sequence[Any], transit: nnx.Transit) -> None:
+        self._signature, options = signature, signature.options
+
+        returned: dict[int, int] = {}
+        rewritten: set[int] = set()
+
+        def flat(*arrays: Any) -> list[Any]:
+            outcome = transit.call(signature.call, signature.skeleton.fill(arrays))
+            leaves, structure = jax.tree.flatten(outcome)
+            results, self.outcome = split_leaves(leaves, structure, traced_by_jit(outcome))
+            returned.update(_returned_once(arrays, results))
+            rewritten.update(i for i, x in enumerate(arrays) if transit.has_rewritten(x))
+            return results
+
+        self._is_nested = decorator.is_nested()
+        jaxpr, operands = decorator.traced(flat, arrays)
+        written_back = self.outcome.spread((True, False))
+        out_shardings = self.outcome.spread((None, options.out_shardings))
+        returned = {k: i for k, i in returned.items() if out_shardings[k] is None}
+        self.step = FlatStep(
+            name=getattr(signature.fun, "__name__", "step"),
+            jaxpr=jaxpr,
+            constants=operands[len(arrays) :],
+            donated=signature.donated,
+            in_shardings=signature.in_shardings,
+            out_shardings=out_shardings,
+            handed_back={k: i for k, i in returned.items() if signature.donated[i]},
+            left_in_place={k: i for k, i in returned.items() if written_back[k] and i in rewritten},
+            options=options.others,
+        )
+        self.result_types = [_struct(x.aval) for x in opened(jaxpr)[0].outvars]
+        self._programs: dict[frozenset[int], Program] = {}
+
+    @cached_property
+    def names(self) -> list[str]:
+        """What a message calls each of the arrays."""
+        signature = self._signature
+        return [name_of(signature.fun, path) for path in signature.skeleton.paths()]
+
+    def run(self, arrays: list[Any]) -> list[Any]:
+        """The arrays of the outcome."""
+        if not eager():
+            return self._inside_a_trace(*arrays)
+        while True:
+            program, arrays = self._fitting(arrays)
+            backlogs = {x.backlog for x in arrays if type(x) is Deferred}
+            if not backlogs:
+                return program.run(arrays, self._counters)
+            with Atomic(sorted((x.lock for x in backlogs), key=id)):
+                if all(x.book is not None for x in backlogs):  # Or another thread has just read.
+                    return program.run(arrays, self._counters)
+
+    def lower(self, arrays: list[Any]) -> jax.stages.Lowered:
+        program = self._program(self._only_read(arrays))
+        return program.lower(arrays)
+
+    @cached_property
+    def _inside_a_trace(self) -> Callable[..., list[Any]]:
+        """`jax.jit` of `sparse`, since the arrays of another trace cannot be left behind."""
+        step = self.step
+
+        def results(*arrays: Any) -> list[Any]:
+            if self._is_nested:
+                return evaluate(step.jaxpr, *arrays, *step.constants)
+            advise = self._signature.adviser.advise
+            operands = [*arrays, *step.constants]
+            return decorator.on_rows(step.jaxpr, operands, lambda: self.names, advise)
+
+        donated = [i for i, is_donated in enumerate(step.donated) if is_donated]
+        return step.jitted(results, donated, step.in_shardings, step.out_shardings)
+
+    def _fitting(self, arrays: list[Any]) -> tuple[Program, list[Any]]:
+        """The program for these arrays, and the arrays with only what it can take still behind.
+
+        Any other mix is settled here. So how results were paired with arguments affects speed
+        alone, and cannot make a number wrong.
+        """
+        arrays = [x if type(x) is not Deferred or x.is_behind() else _settled(x) for x in arrays]
+        while True:
+            program = self._program(self._only_read(arrays))
+            places: dict[Backlog, dict[int, int]] = defaultdict(dict)
+            for position, x in enumerate(arrays):
+                if type(x) is Deferred:
+                    places[x.backlog][position] = x.member
+            unfit = [own for backlog, own in places.items() if not program.takes(backlog, own)]
+            if not unfit:
+                return program, arrays
+            for position in (x for own in unfit for x in own):
+                arrays[position] = _settled(arrays[position])
+
+    def _only_read(self, arrays: list[Any]) -> frozenset[int]:
+        """The positions of the arrays that are behind, and that this step does not move on."""
+        stepped = self._program(frozenset()).stepped
+        deferred = (i for i, x in enumerate(arrays) if type(x) is Deferred and x.is_behind())
+        return frozenset(deferred) - stepped
+
+    def _program(self, behind: frozenset[int]) -> Program:
+        """The program that reads as many as it can of these arrays while they are `behind`."""
+        if behind not in self._programs:
+            program = Program(self.step, behind)
+            if not behind:
+                self._advise(program)
+            elif program.read_behind != behind:
+                program = self._program(program.read_behind)
+            self._programs[behind] = program
+        return self._programs[behind]
+
+    def _advise(self, program: Program) -> None:
+        adviser = self._signature.adviser
+        if text := program.dense_tables(self.names):
+            adviser.advise(text)
+        if copied := program.copied_tables():
+            paths = self._signature.skeleton.paths()
+            donated = (i for i, is_donated in enumerate(self.step.donated) if is_donated)
+            arguments = [argument_of(paths[i]) for i in (*copied, *donated)]
+            text = not_donated([self.names[i] for i in copied], arguments)
+            adviser.advise(text, kind="donation")
+
+    @cached_property
+    def _counters(self) -> list[PassCounter]:
+        """For each position, what counts the passes over a table that is stepped there."""
+        return [PassCounter(name, self._signature.adviser) for name in self.names]
+
+
+def _returned_once(arrays: Sequence[Any], results: Sequence[Any]) -> dict[int, int]:
+    """For each result that alone is one of the arrays, the position of that array."""
+    position = {id(x): i for i, x in enumerate(arrays)}
+    times = Counter(id(x) for x in results)
+    once = ((k, id(x)) for k, x in enumerate(results) if times[id(x)] == 1)
+    return {k: position[x] for k, x in once if x in position}
+
+
+def _settled(x: Any) -> Any:
+    return x.settled(is_read=False) if type(x) is Deferred else x
+
+
+def _struct(aval: Any) -> jax.ShapeDtypeStruct:
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
