@@ -49,7 +49,7 @@ def test_follows_tensorflow_for_100_steps(optimizer):
 
 def test_every_argument_of_every_factory_leaves_its_default_in_some_case():
     """Each case sets `learning_rate`, and `state_dtype` has a test of its own."""
-    elsewhere = {"catch_up", "lazy", "rowwise_adagrad", "from_keras_config", "with_weight_decay"}
+    elsewhere = {"lazy", "rowwise_adagrad", "from_keras_config", "with_weight_decay"}
     unset = set()
     for name, factory in inspect.getmembers(ja, inspect.isfunction):
         signature = inspect.signature(factory)
