@@ -201,6 +201,7 @@ __all__ = [
 for _name in __all__:
     if isinstance(_public := globals()[_name], type):
         _public.__module__ = __name__
+del _name, _public
 
 if not _TYPE_CHECKING:  # Or a type checker would accept every misspelt name.
 
