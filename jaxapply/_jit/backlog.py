@@ -94,9 +94,11 @@ class Backlog:
 
     def _settle_in_place(self, book: Book) -> None:
         arrays = self.arrays()
-        shardings = tuple(x.sharding if x.committed else None for x in arrays)
+        overwritten = [*arrays, book.stamps]
+        shardings = tuple(x.sharding if x.committed else None for x in overwritten)
         with _default_settings(book):
-            settled = _in_place(self.layout, shardings)(arrays, book, self._seed)
+            settle = _in_place(self.layout, shardings)
+            *settled, _ = settle(overwritten, book.age, book.ledger, self._seed)
         for holder, array in zip(self.holders, settled, strict=True):
             holder.stored = holder.settled = array
         self.book, self.holders = None, []
@@ -112,7 +114,7 @@ class Backlog:
             parts = jax.tree.map(partial(_shard_on, shard.device), (arrays, book, self._seed))
             first_row = np.int32(shard.index[0].start or 0)
             with _default_settings(book):
-                settled_shards.append(_on_copies(self.layout, *parts, first_row))
+                settled_shards.append(_settled(self.layout, *parts, first_row)[0])
         for holder, *shards in zip(self.holders, *settled_shards, strict=True):
             like = holder.stored
             holder.settled = jax.make_array_from_single_device_arrays(
@@ -151,18 +153,24 @@ def _default_settings(book: Book) -> Iterator[None]:
         yield
 
 
+@partial(jax.jit, static_argnums=0)
 def _settled(
     layout: Layout, arrays: list[Array], book: Book, seed: Seed | None, first_row: Any = 0
-) -> list[Array]:
-    return ledger.swept(layout, arrays, book, book.age > 0, seed, first_row)[0]
-
-
-_on_copies = jax.jit(_settled, static_argnums=0)
+) -> tuple[list[Array], Array]:
+    """The arrays up to date, and their new stamps."""
+    return ledger.swept(layout, arrays, book, book.age > 0, seed, first_row)
 
 
 @lru_cache(256)
 def _in_place(layout: Layout, shardings: tuple[Any, ...]) -> Any:
-    return jax.jit(partial(_settled, layout), donate_argnums=0, out_shardings=list(shardings))
+    """The pass that overwrites the arrays and, last among them, the stamps that it would copy."""
+
+    def settle(overwritten: list[Array], age: Array, entries: Any, seed: Any) -> list[Array]:
+        *arrays, stamps = overwritten
+        arrays, stamps = _settled(layout, arrays, Book(stamps, age, entries), seed)
+        return [*arrays, stamps]
+
+    return jax.jit(settle, donate_argnums=0, out_shardings=list(shardings))
 
 
 def new_book(layout: Layout, table: Any, is_abstract: bool = False) -> Book:
