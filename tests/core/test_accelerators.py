@@ -11,8 +11,16 @@ import numpy as np
 import optax
 import pytest
 import sharded
-from compiled import as_on_a_gpu, for_an_accelerator, lowered
+from compiled import (
+    as_on_a_gpu,
+    assert_parallel,
+    for_an_accelerator,
+    jit_as_on_a_gpu,
+    lowered,
+    program_of_a_read,
+)
 from recorded import recorded
+from steps import in_calls
 
 import jaxapply as ja
 from jaxapply._core import sequence
@@ -185,21 +193,24 @@ def trained(step, tx, table, batches):
     return jax.lax.scan(lambda *x: (step(tx, *x), None), (table, tx.init(table)), batches)[0]
 
 
-@each(
-    "step, wrap, tx",
-    [
-        (step_by_hand, lambda tx: tx, optax.adagrad(0.1)),
-        (sparse_step, lambda tx: tx, optax.adagrad(0.1)),
-        (sparse_step, ja.catch_up, ADAMW),
-    ],
-    ids=["by hand", "sparse", "catch_up"],
-)
-def test_steps_on_rows_run_in_parallel_and_equal_dense_optax(step, wrap, tx):
-    ours = wrap(tx)
-    text = lowered(partial(step, ours), (TABLE, ours.init(TABLE)), BATCHES[0])
-    assert "stablehlo.while" not in text or wrap is ja.catch_up  # It settles block by block.
-    actual = as_on_a_gpu(lambda *x: ja.settle(*trained(step, ours, *x))[0], TABLE, BATCHES)
+@each("step", [step_by_hand, sparse_step])
+def test_steps_on_rows_run_in_parallel_and_equal_dense_optax(step):
+    tx = optax.adagrad(0.1)
+    assert "stablehlo.while" not in lowered(partial(step, tx), (TABLE, tx.init(TABLE)), BATCHES[0])
+    actual = as_on_a_gpu(lambda *x: trained(step, tx, *x)[0], TABLE, BATCHES)
     np.testing.assert_allclose(actual, trained(dense_step, tx, TABLE, BATCHES)[0], 1e-5, 1e-6)
+
+
+def test_steps_under_jit_and_a_read_run_in_parallel_and_equal_dense_optax():
+    def step(state, ids):
+        return dense_step(ADAMW, state, ids), None
+
+    with jit_as_on_a_gpu() as texts:
+        actual, _ = in_calls(step, (TABLE, ADAMW.init(TABLE)), BATCHES)
+    assert len(texts) == 1
+    settle, arguments = program_of_a_read(actual)
+    assert_parallel(lowered(settle, *arguments, platforms=["cuda"]))
+    np.testing.assert_allclose(actual, trained(dense_step, ADAMW, TABLE, BATCHES)[0], 1e-5, 1e-6)
 
 
 def test_a_scan_under_sparse_equals_dense_optax():

@@ -2,10 +2,15 @@
 
 import os
 import re
+from contextlib import contextmanager
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import pytest
+
+from jaxapply._jit import backlog
+from jaxapply._jit.programs import FlatStep
 
 HEIGHT = 2**20
 PLAIN = os.environ.get("JAXAPPLY_NATIVE") == "0" or jax.default_backend() != "cpu"
@@ -24,8 +29,33 @@ def as_for_users(jitted, *arguments):
 
 def scratch(function, *arguments):
     """The bytes that a call allocates, for scratch or results, with its first argument donated."""
-    memory = as_for_users(jax.jit(function, donate_argnums=0), *arguments).memory_analysis()
+    return allocated(jax.jit(function, donate_argnums=0), *arguments)
+
+
+def allocated(jitted, *arguments):
+    """The bytes that a call under `jax.jit` or `ja.jit` allocates, for scratch or results."""
+    memory = as_for_users(jitted, *arguments).memory_analysis()
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+
+def program_of_a_read(array):
+    """Reads an array that is behind. Returns the jitted pass, and stand-ins for its arguments."""
+    passes, make_pass = [], backlog._in_place
+
+    def recording(*key):
+        def run(*arguments):
+            passes.append((make_pass(*key), jax.tree.map(stand_in, arguments)))
+            return make_pass(*key)(*arguments)
+
+        return run
+
+    def stand_in(x):
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+
+    with mock.patch.object(backlog, "_in_place", recording):
+        jnp.asarray(array)
+    (only,) = passes
+    return only
 
 
 def table(dtype="float32"):
@@ -56,12 +86,36 @@ def as_on_a_gpu(function, *arguments):
 
     That for CUDA must have no native loop, and no write that XLA would run one index at a time.
     """
-    text = lowered(function, *arguments, platforms=["cuda"])
+    assert_parallel(lowered(function, *arguments, platforms=["cuda"]))
+    return for_an_accelerator(function, *arguments)(*arguments)
+
+
+def assert_parallel(text):
     assert "@jaxapply_" not in text
     for options, body in re.findall(r'"stablehlo.scatter"(.*)\n.*\n(.*)', text):
         assert "unique_indices = true" in options or "stablehlo.return" not in body
     assert not re.search(r'"stablehlo.scatter".*\n.*complex<f64>', text)
-    return for_an_accelerator(function, *arguments)(*arguments)
+
+
+@contextmanager
+def jit_as_on_a_gpu():
+    """In this block, `ja.jit` runs a new step as `as_on_a_gpu` does. Yields the CUDA programs."""
+    texts = []
+
+    def jitted(step, function, *options):
+        programs = []
+
+        def run(*operands):
+            if not programs:
+                texts.append(lowered(function, *operands, platforms=["cuda"]))
+                assert_parallel(texts[-1])
+                programs.append(for_an_accelerator(function, *operands))
+            return programs[0](*operands)
+
+        return run
+
+    with mock.patch.object(FlatStep, "jitted", jitted):
+        yield texts
 
 
 def for_an_accelerator(function, *specs):

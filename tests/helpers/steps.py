@@ -1,6 +1,7 @@
-"""Dense training steps, and checks of what `sparse` makes of them."""
+"""Dense training steps, and checks of what `sparse` and `ja.jit` make of them."""
 
 from functools import partial
+from unittest import mock
 
 import chex
 import jax
@@ -10,6 +11,8 @@ import optax
 from compiled import scratch
 
 import jaxapply as ja
+from jaxapply._jit.advice import PassCounter
+from jaxapply._jit.deferred import Deferred
 
 HEIGHT, WIDTH = 2**13, 4
 """The smallest table that runs on rows."""
@@ -77,6 +80,20 @@ def assert_on_rows(step, state, *batch, tolerance=1e-5, stamps=False):
     close(actual, expected, tolerance)
     assert_little_scratch(step, state, *batch, stamps=stamps)
     return actual
+
+
+def in_calls(step, state, batches):
+    """The state after a strict call of `ja.jit` for each batch, with no pass between the calls."""
+    step, state = ja.jit(step, donate_argnums=0, strict=True), jax.tree.map(own_copy, state)
+    with mock.patch.object(PassCounter, "count_pass", side_effect=AssertionError("made a pass")):
+        for batch in batches:
+            state, _ = step(state, batch)
+    return state
+
+
+def own_copy(x):
+    """A leaf that may be donated. One that is behind comes from another run, and stays so."""
+    return x if isinstance(x, Deferred) else jnp.copy(x)
 
 
 def one_by_one(step, state, batches):

@@ -69,21 +69,21 @@ def adamw_on_refs(tx):
         for ref, x in zip(refs, jax.tree.leaves(state), strict=True):
             ref.assign(x)
 
-    return step, table, lambda: structure.unflatten(x.value() for x in refs)
+    return step, table
 
 
 def test_a_scan_of_adamw_runs_on_rows():
-    step, table, _ = adamw_on_refs(tx := optax.adamw(0.1))
+    step, table = adamw_on_refs(tx := optax.adamw(0.1))
     check(step, table, tx, "scan")
 
 
-@pytest.mark.filterwarnings("ignore:sparse")
-def test_catch_up_is_right_with_its_state_in_refs():
-    step, table, state = adamw_on_refs(ja.catch_up(tx := optax.adamw(0.1)))
+def test_one_step_of_adamw_is_right_and_dense():
+    step, table = adamw_on_refs(tx := optax.adamw(0.1))
     compiled = ja.function(ja.sparse(step))
-    for ids in [*IDS] * 2:
-        compiled(ids)
-    assert_allclose(ja.settle(table.value(), state())[0], dense(tx, 2), atol=1e-5)
+    with pytest.warns(UserWarning, match="sparse: .* steps densely"):
+        for ids in [*IDS] * 2:
+            compiled(ids)
+    assert_allclose(table, dense(tx, 2), atol=1e-5)
 
 
 def test_a_use_without_a_rule_stays_right():

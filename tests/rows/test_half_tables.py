@@ -1,4 +1,4 @@
-"""Half-precision tables, under `sparse` and by hand."""
+"""Half-precision tables, under `sparse`, under `ja.jit` and by hand."""
 
 import chex
 import jax
@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from compiled import table
-from steps import HEIGHT, TABLE, assert_little_scratch, scanned, start, strictly
+from behind import on_rows
+from compiled import allocated, table
+from steps import HEIGHT, TABLE, assert_little_scratch, in_calls, scanned, start, strictly, taller
 
 import jaxapply as ja
 
@@ -113,22 +114,21 @@ def test_a_scan_decays_a_bfloat16_table():
     assert_decayed(train(start(ADAMW, ONES), STEPS)[0][0])
 
 
-@pytest.mark.slow
-@each("way", ["sparse", "by hand"])
-def test_catch_up_decays_a_bfloat16_table_that_is_often_settled(way):
-    tx = ja.catch_up(ADAMW)
+@each("calls", [500, pytest.param(3, marks=pytest.mark.slow)], ids=["read once", "read often"])
+def test_jit_decays_a_bfloat16_table(calls):
+    step, both = on_rows(keyed(ADAMW, no_loss)), start(ADAMW, ONES)
+    for ids, number in zip(*STEPS, strict=True):
+        both, _ = step(both, (ids, number))
+        if number % calls == calls - 1:
+            assert np.float32(both[0]).mean() < 1
+    assert_decayed(both[0])
 
-    def by_hand(both, batch):
-        rows, key = ja.select_rows(both[0], batch[0], both[1], dtype="f4"), jax.random.key(batch[1])
-        return ja.update_rows(tx, 0 * rows.params, both[1], both[0], rows, rounding_key=key), None
 
-    def twice(both, batches):
-        step = strictly(keyed(tx, no_loss)) if way == "sparse" else by_hand
-        both, _ = jax.lax.scan(step, both, batches)
-        return ja.settle(*both, rounding_key=jax.random.key(1000 + batches[1][0])), None
-
-    pairs = [x.reshape(250, 2, *x.shape[1:]) for x in STEPS]
-    assert_decayed(jax.lax.scan(twice, start(tx, jnp.asarray(ONES)), pairs)[0][0])
+def test_jit_needs_no_scratch_for_a_bfloat16_table():
+    tx = optax.chain(optax.clip_by_global_norm(1.0), ja.with_weight_decay(ja.adam(0.1), 0.1))
+    table("bfloat16")  # Skips the rest where JAX itself copies such a table.
+    both = taller(start(tx, jnp.asarray(TABLE, jnp.bfloat16)), 2**26)
+    assert allocated(on_rows(keyed(tx, squares)), both, (np.arange(64), 0)) < 2**23
 
 
 def test_integer_rows_are_refused():
@@ -136,19 +136,9 @@ def test_integer_rows_are_refused():
         ja.select_rows(jnp.ones(3), [1], dtype=jnp.int32)
 
 
-def test_a_dtype_in_the_place_of_the_state_is_refused():
-    with pytest.raises(TypeError, match="pass a dtype as `dtype=`"):
-        ja.select_rows(jnp.ones(3, jnp.bfloat16), [0], jnp.float32)
-
-
 @pytest.mark.slow
 def test_catching_up_never_rounds_a_slot_of_squares_to_zero():
-    tx = ja.catch_up(ja.rmsprop(1e-3, initial_scale=1e-6, state_dtype=jnp.float16))
-    table = jnp.ones(2, jnp.float16)
-
-    def step(_, both):
-        rows = ja.select_rows(both[0], [0], both[1])
-        return ja.update_rows(tx, rows.params, both[1], both[0], rows)
-
-    _, state = ja.settle(*jax.lax.fori_loop(0, 100, step, (table, tx.init(table))))
-    assert state.inner.ms[1] == np.finfo(np.float16).smallest_subnormal
+    tx = ja.rmsprop(1e-3, momentum=0.5, initial_scale=1e-6, state_dtype=jnp.float16)
+    both, batches = start(tx, np.ones((HEIGHT, 4), np.float16)), [(np.array([0]), 0)] * 100
+    _, state = in_calls(keyed(tx, squares, rounds=False), both, batches)
+    assert (state.ms[1:] == np.finfo(np.float16).smallest_subnormal).all()

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from compiled import HEIGHT, as_for_users, native_only, scratch, table
+from behind import on_rows
+from compiled import HEIGHT, allocated, as_for_users, native_only, table
 
 import jaxapply as ja
 
@@ -18,14 +19,14 @@ OPTIMIZERS = {
     "adagrad": ja.adagrad(0.1),
     "ftrl": ja.ftrl(0.1, l1=0.1),
     "optax.adam": optax.adam(0.1),
-    "catch_up": ja.catch_up(ja.adam(0.1), 0.1),
+    "with_weight_decay": ja.with_weight_decay(ja.adam(0.1), 0.1),
     "rowwise_adagrad": ja.rowwise_adagrad(0.1),
 }
 
 
 def step(tx, both, ids, dtype=None, rounding_key=None):
     params, opt_state = both
-    rows = ja.select_rows(params, {"table": ids}, opt_state, dtype=dtype)
+    rows = ja.select_rows(params, {"table": ids}, dtype=dtype)
 
     def loss(small):
         return jnp.sin(small["table"][rows.ids["table"]]).sum() * jnp.sum(small.get("dense", 1))
@@ -39,7 +40,7 @@ def with_state(tx, **params):
 
 
 @native_only
-@each("name", sorted(OPTIMIZERS.keys() - {"catch_up"}))
+@each("name", OPTIMIZERS)
 def test_only_native_loops_touch_the_table_and_its_slots(name):
     tx = OPTIMIZERS[name]
     jitted, both = jax.jit(partial(step, tx), donate_argnums=0), with_state(tx, table=table())
@@ -63,13 +64,14 @@ def test_writes_are_marked_unique_on_accelerators(name, platform):
     assert {unique for unique, height in scatters if int(height) == HEIGHT} == {"true"}
 
 
-def assert_little_scratch(function, tx, dtype="float32"):
+def assert_little_scratch(function, tx, dtype="float32", jit=jax.jit):
     """Less than a bit a row. A ledger and a block of rows that catch up have a fixed size."""
     tall = table(dtype).update(shape=(2**26, 3))
-    assert scratch(function, with_state(tx, table=tall, dense=np.ones(3, "f4")), IDS) < 2**23
+    both = with_state(tx, table=tall, dense=np.ones(3, "f4"))
+    assert allocated(jit(function, donate_argnums=0), both, IDS) < 2**23
 
 
-@each("name, dtype", [("catch_up", "bfloat16"), ("rowwise_adagrad", "float32")])
+@each("name, dtype", [("with_weight_decay", "bfloat16"), ("rowwise_adagrad", "float32")])
 def test_no_scratch_grows_with_the_table(name, dtype):
     tx = optax.chain(optax.clip_by_global_norm(1.0), OPTIMIZERS[name])
     wide = partial(step, tx, dtype=jnp.float32, rounding_key=jax.random.key(0))
@@ -77,7 +79,7 @@ def test_no_scratch_grows_with_the_table(name, dtype):
 
 
 def selected_ahead(tx, both, ids):
-    for rows in [ja.select_rows(both[0], {"table": x}, both[1]) for x in (ids, ids + 1)]:
+    for rows in [ja.select_rows(both[0], {"table": x}) for x in (ids, ids + 1)]:
         both = ja.update_rows(tx, jax.tree.map(jnp.sin, rows.params), both[1], both[0], rows)
     return both
 
@@ -94,7 +96,12 @@ def logged_and_skipped(tx, both, ids):
 
 @pytest.mark.slow
 @each("steps", [selected_ahead, logged_and_skipped])
-@each("wrap", [ja.lazy, ja.catch_up])
-def test_other_reads_of_the_old_table_copy_nothing(steps, wrap):
-    tx = wrap(optax.adam(0.1))
+def test_other_reads_of_the_old_table_copy_nothing(steps):
+    tx = ja.lazy(optax.adam(0.1))
     assert_little_scratch(partial(steps, tx), tx)
+
+
+@pytest.mark.slow
+def test_other_reads_of_the_old_table_copy_nothing_under_jit():
+    tx = optax.adam(0.1)
+    assert_little_scratch(partial(logged_and_skipped, tx), tx, jit=on_rows)

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 import survey
-from steps import HEIGHT, TABLE, close, scanned, strictly
+from steps import HEIGHT, TABLE, close, in_calls, scanned, strictly
 
 import jaxapply as ja
 
@@ -18,18 +18,25 @@ PARAMS = {"dense": np.float32([1, -2, 0.5, 1]), "embedding": TABLE}
 BATCHES = np.int32([[0, 5, 5, 11], [2, 5, 7, 3], [11, 0, 8, 8], [4, 2, 9, 5], [1, 7, 5, 1]])
 NAMES = sorted(survey.FACTORIES.keys() - survey.PER_EXAMPLE - {"lookahead", "monitor"})
 
-# What must run on rows: at one step a call; also in a scan or under `catch_up`; also under `lazy`.
-LEAVE_ROWS = """adagrad centralize clip clip_by_block_rms clip_by_global_norm freeze identity
-    normalize normalize_by_update_norm polyak_sgd reduce_on_plateau scale scale_by_learning_rate
-    scale_by_polyak scale_by_rss scale_by_schedule scale_by_sign selective_transform set_to_zero sgd
-    sign_sgd snapshot stateless stateless_with_tree_map zero_nans"""
-CATCH_UP = """adadelta adam adamw add_decayed_weights ademamix amsgrad apply_if_finite chain
-    conditionally_mask conditionally_transform ema inject_hyperparams inject_stateful_hyperparams
-    lion masked measure_with_ema multi_transform nadam nadamw named_chain novograd optimistic_adam
-    optimistic_adam_v2 optimistic_gradient_descent partition radam rmsprop rprop schedule_free
-    schedule_free_adamw schedule_free_sgd signum simplified_ademamix split_real_and_imaginary trace
-    with_extra_args_support yogi"""
-ROW_BY_ROW = "acprop adabelief adamax adamaxw adan adopt cocob keep_params_nonnegative madgrad"
+# What runs on rows: under `sparse` at one step a call; in a scan or under `ja.jit`; under `lazy`.
+# Each way also takes the lists before its own, and refuses all else.
+LEAVE_ROWS = """adagrad backtracking_linesearch centralize clip clip_by_block_rms
+    clip_by_global_norm freeze identity normalize normalize_by_update_norm polyak_sgd
+    reduce_on_plateau scale scale_by_learning_rate scale_by_polyak scale_by_rss scale_by_schedule
+    scale_by_sign selective_transform set_to_zero sgd sign_sgd snapshot stateless
+    stateless_with_tree_map zero_nans"""
+CATCH_UP = """adadelta adam adamw add_decayed_weights ademamix adopt amsgrad apply_every
+    apply_if_finite chain conditionally_mask conditionally_transform ema factored_rms
+    inject_hyperparams inject_stateful_hyperparams lion masked measure_with_ema multi_transform
+    nadam nadamw named_chain novograd optimistic_adam optimistic_adam_v2 optimistic_gradient
+    optimistic_gradient_descent partition radam rms rmsprop rprop sam schedule_free
+    schedule_free_adamw schedule_free_sgd signum simplified_ademamix split_real_and_imaginary stddev
+    trace with_extra_args_support yogi"""
+ROW_BY_ROW = """MultiSteps acprop adabelief adamax adamaxw adan belief cocob keep_params_nonnegative
+    madgrad"""
+# `update_rows` takes the same and noise, but no step that spans calls or that needs the loss.
+NOISY = "add_noise noisy_sgd"
+NOT_BY_HAND = "MultiSteps apply_every backtracking_linesearch sam"
 
 
 def among(name, *lists):
@@ -94,33 +101,33 @@ def check_update_rows(tx, name=""):
 @each("name", NAMES)
 @pytest.mark.slow
 def test_update_rows(name):
-    try:
-        check_update_rows(survey.build(name), name)
-    except ValueError as error:
-        if among(name, LEAVE_ROWS, CATCH_UP, ROW_BY_ROW) or "update_rows: " not in str(error):
-            raise
+    tx = survey.build(name)
+    if among(name, LEAVE_ROWS, CATCH_UP, ROW_BY_ROW, NOISY) and not among(name, NOT_BY_HAND):
+        check_update_rows(tx, name)
+    else:
+        refused(tx, "", name)
 
 
-def on_rows(train, start, required):
-    """The settled results of a strict run, or None if it is refused."""
-    try:
-        return jax.jit(lambda both: ja.settle(*train(both, BATCHES)[0]))(start())
-    except ValueError as error:
-        if required or not str(error).startswith(("sparse: ", "catch_up: ", "lazy: ")):
-            raise
+def in_one_call(train):
+    """Runs `train(step)` on all the batches under `jax.jit`."""
+    return lambda step, both, batches: jax.jit(train(step))(both, batches)[0]
 
 
-def check_sparse(tx, name="", leaves_rows=False, catches_up=True):
-    step, lagging = partial(dense_step, name, tx), ja.catch_up(tx)
-    runs = [on_rows(scanned(strictly(step)), partial(start, tx), leaves_rows)]
-    if runs[0] is None:
-        runs = [on_rows(strictly(scanned(step)), partial(start, tx), catches_up)]
-        if name not in survey.NEED_THE_LOSS | survey.LINE_SEARCHES | {"lbfgs"}:
-            train = scanned(strictly(partial(dense_step, name, lagging)))
-            both = on_rows(train, partial(start, lagging), catches_up)
-            runs.append(both and (both[0], both[1].inner))
-    for actual in filter(None, runs):
-        close(actual, jax.lax.scan(step, start(tx), BATCHES)[0], 1e-6)
+STEP_BY_STEP = in_one_call(lambda step: scanned(strictly(step)))
+IN_A_SCAN = in_one_call(lambda step: strictly(scanned(step)))
+
+
+def check_runs(tx, name, *runs, tolerance=1e-6):
+    step = partial(dense_step, name, tx)
+    expected, _ = jax.lax.scan(step, start(tx), BATCHES)
+    for run in runs:
+        close(run(step, start(tx), BATCHES), expected, tolerance)
+
+
+def check_refusals(tx, name, *runs):
+    for run in runs:
+        with pytest.raises(ValueError, match=r"^(sparse|jit|lazy): "):
+            run(partial(dense_step, name, tx), start(tx), BATCHES)
 
 
 def is_a_part(name):
@@ -130,19 +137,25 @@ def is_a_part(name):
 
 @each("name", [x for x in NAMES if not is_a_part(x)])
 @pytest.mark.slow
-def test_sparse(name):
-    check_sparse(
-        survey.build(name), name, among(name, LEAVE_ROWS), among(name, LEAVE_ROWS, CATCH_UP)
-    )
+def test_sparse_and_jit(name):
+    tx = survey.build(name)
+    if among(name, LEAVE_ROWS):
+        check_runs(tx, name, STEP_BY_STEP, in_calls)
+    elif among(name, CATCH_UP):
+        check_refusals(tx, name, STEP_BY_STEP)
+        check_runs(tx, name, IN_A_SCAN, in_calls)
+    else:
+        check_refusals(tx, name, STEP_BY_STEP, IN_A_SCAN, in_calls)
 
 
 @each("name", [x for x in NAMES if not is_a_part(x)])
 @pytest.mark.slow
 def test_lazy_under_sparse(name):
     tx = ja.lazy(survey.build(name))
-    step, required = partial(dense_step, name, tx), among(name, LEAVE_ROWS, CATCH_UP, ROW_BY_ROW)
-    if actual := on_rows(scanned(strictly(step)), partial(start, tx), required):
-        close(actual, jax.lax.scan(step, start(tx), BATCHES)[0], 1e-8)
+    if among(name, LEAVE_ROWS, CATCH_UP, ROW_BY_ROW):
+        check_runs(tx, name, STEP_BY_STEP, tolerance=1e-8)
+    else:
+        check_refusals(tx, name, STEP_BY_STEP)
 
 
 RATE, CLIP = optax.linear_schedule(0.1, 0.01, 4), optax.clip_by_global_norm(0.01)
@@ -163,7 +176,7 @@ COMBINED = {
 @pytest.mark.slow
 def test_combinations(name):
     check_update_rows(COMBINED[name])
-    check_sparse(COMBINED[name])
+    check_runs(COMBINED[name], "", IN_A_SCAN, in_calls)
 
 
 def leafwise(function):

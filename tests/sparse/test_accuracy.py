@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from steps import HEIGHT, TABLE, assert_little_scratch, scanned, start, stepper, strictly
+from behind import on_rows
+from compiled import allocated, program_of_a_read
+from steps import HEIGHT, TABLE, in_calls, scanned, start, stepper, strictly, taller
 
 import jaxapply as ja
 
@@ -69,9 +71,17 @@ def loss(table, ids):
     return jnp.square(table[ids] - targets[:, None].astype(table.dtype)).mean()
 
 
+def densely(step, state, batches):
+    return jax.jit(scanned(step))(state, batches)[0]
+
+
+def in_a_scan(step, state, batches):
+    return jax.jit(strictly(scanned(step)))(state, batches)[0]
+
+
 def weights(train, tx, dtype=np.float32, batches=BATCHES):
-    state, _ = jax.jit(train(stepper(tx, loss)))(start(tx, jnp.asarray(TABLE, dtype)), batches)
-    return np.asarray(ja.settle(*state)[0], np.float64)
+    table, _ = train(stepper(tx, loss), start(tx, jnp.asarray(TABLE, dtype)), batches)
+    return np.asarray(table, np.float64)
 
 
 @pytest.mark.parametrize(
@@ -80,16 +90,14 @@ def weights(train, tx, dtype=np.float32, batches=BATCHES):
 def test_distance_from_float64(name):
     tx = OPTIMIZERS[name]
     with jax.enable_x64():
-        exact = weights(scanned, tx, np.float64)
+        exact = weights(densely, tx, np.float64)
 
-    def distance(*run):
-        return np.linalg.norm(weights(*run) - exact) / np.linalg.norm(exact - TABLE)
+    def distance(train):
+        return np.linalg.norm(weights(train, tx) - exact) / np.linalg.norm(exact - TABLE)
 
-    dense = distance(scanned, tx)
-    in_a_scan = distance(lambda step: strictly(scanned(step)), tx)
-    in_calls = distance(lambda step: scanned(strictly(step)), ja.catch_up(tx))
-    print(f"{name}: dense {dense:.1e}, scan {in_a_scan:.1e}, catch_up {in_calls:.1e}")
-    assert max(in_a_scan, in_calls) <= max(2 * dense, 1e-3 if "eps near" in name else 1e-5)
+    dense, scan, calls = map(distance, (densely, in_a_scan, in_calls))
+    print(f"{name}: dense {dense:.1e}, scan {scan:.1e}, ja.jit {calls:.1e}")
+    assert max(scan, calls) <= max(2 * dense, 1e-3 if "eps near" in name else 1e-5)
 
 
 @pytest.mark.parametrize("b1, b2", [(0.9, 0.999), (0.9, 0.95), (0.9, 0.9), (0.99, 0.95)])
@@ -110,11 +118,12 @@ def test_no_row_is_far_off_whatever_its_root_is_beside_eps(b1, b2):
             np.testing.assert_allclose(ours(state, steps)[:60], dense(state, steps)[:60], 1e-3)
 
 
-def test_float64_keeps_its_digits():
+@pytest.mark.parametrize("train", [in_a_scan, in_calls])
+def test_float64_keeps_its_digits(train):
     with jax.enable_x64():
         tx, batches = optax.adamw(0.01, eps=1e-20, weight_decay=0.1), BATCHES[:300]
-        trains = scanned, lambda step: strictly(scanned(step))
-        np.testing.assert_allclose(*(weights(x, tx, np.float64, batches) for x in trains), 0, 1e-12)
+        actual, expected = (weights(x, tx, np.float64, batches) for x in (train, densely))
+        np.testing.assert_allclose(actual, expected, 0, 1e-12)
 
 
 @pytest.mark.slow
@@ -140,15 +149,22 @@ def test_rows_idle_for_a_million_steps_or_never_seen():
 def test_the_extra_state_is_a_stamp_for_each_row_and_a_ledger_of_fixed_size():
     def extra(height):
         table = jax.ShapeDtypeStruct((height, 64), np.float32)
-        state = jax.eval_shape(ja.catch_up(ADAMW).init, table)._replace(inner=None)
-        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+        arguments = (table, jax.eval_shape(ADAMW.init, table)), BATCHES[0]
+        return size(step.lower(*arguments).in_avals) - size(arguments)
 
+    def size(tree):
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    step = on_rows(stepper(ADAMW, loss))
     assert extra(2**20) - 4 * 2**20 == extra(2**24) - 4 * 2**24 < 2**17
 
 
 @pytest.mark.parametrize("name", ["plateau", "amsgrad"])
-def test_neither_a_step_nor_settling_needs_scratch(name):
-    tx = ja.catch_up(OPTIMIZERS[name])
-    state = TABLE, jax.eval_shape(tx.init, TABLE)
-    assert_little_scratch(stepper(tx, loss), state, BATCHES[0])
-    assert_little_scratch(lambda state: ja.settle(*state), state)
+def test_neither_a_step_nor_a_read_needs_scratch(name):
+    """With 2**26 rows, each allocates less than one bit a row."""
+    tx = OPTIMIZERS[name]
+    step, state = on_rows(stepper(tx, loss)), start(tx, TABLE)
+    assert allocated(step, taller(state, 2**26), BATCHES[0]) < 2**23
+    (table, _), _ = step(state, BATCHES[0])
+    settle, arguments = program_of_a_read(table)
+    assert allocated(settle, *taller(arguments, 2**26)) < 2**23

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from compiled import lowered
+from compiled import jit_as_on_a_gpu, lowered
 from steps import (
     BATCHES,
     HEIGHT,
@@ -17,6 +17,7 @@ from steps import (
     TABLE,
     assert_little_scratch,
     close,
+    in_calls,
     scanned,
     start,
     stepper,
@@ -128,9 +129,18 @@ def test_a_step_is_traced_once():
     assert len(traces) == 1
 
 
-@each("tx", [TX, ja.catch_up(optax.adamw(0.1))], ids=["adagrad", "catch_up"])
-def test_an_accelerator_writes_each_row_once(tx):
-    text = lowered(strictly(stepper(tx)), (PARAMS, jax.eval_shape(tx.init, PARAMS)), IDS)
+def test_an_accelerator_writes_each_row_once():
+    assert_unique_writes(lowered(strictly(STEP), start(TX), IDS))
+
+
+def test_an_accelerator_writes_each_row_once_under_jit():
+    tx = optax.adamw(0.1)
+    with jit_as_on_a_gpu() as texts:
+        in_calls(stepper(tx), start(tx), [IDS])
+    assert_unique_writes(*texts)
+
+
+def assert_unique_writes(text):
     scatters = [x.partition("}) : ") for x in text.split('"stablehlo.scatter"')[1:]]
     tall = [options for options, _, types in scatters if types.startswith(f"(tensor<{HEIGHT}x")]
     assert tall and all("unique_indices = true" in x for x in tall)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from compiled import as_for_users
+from behind import on_rows, passes
+from compiled import as_for_users, program_of_a_read
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from steps import close, strictly
@@ -26,7 +27,7 @@ IDS = np.int32(RANDOM.zipf(1.2, (2, ROUNDS, 8 * BATCH)) * 9973 % HEIGHT)
 ROWS, COLUMNS, GRID = P("x", None), P(None, "x"), P("x", "y")
 ADAGRAD, ADAMW = ja.adagrad(0.1), optax.adamw(0.1, eps=1e-3, weight_decay=0.1)
 CLIPPED = optax.chain(optax.clip_by_global_norm(0.1), optax.adagrad(0.1))
-ROWWISE, LAZY, CAUGHT = ja.rowwise_adagrad(0.1), ja.lazy(ADAMW), ja.catch_up(ADAMW)
+ROWWISE, LAZY = ja.rowwise_adagrad(0.1), ja.lazy(ADAMW)
 
 
 def loss(table, ids):
@@ -49,6 +50,11 @@ def once(tx, state, ids):
     return applied(tx, state, jax.grad(loss)(state[0], ids[0]))
 
 
+def under_jit(tx, state, ids):
+    """The same step, which `run` gives to `ja.jit`."""
+    return once(tx, state, ids)
+
+
 def rounded(tx, state, ids):
     grads = jax.grad(loss)(state[0].astype("float32"), ids[0])
     return ja.apply_gradients(tx, grads, state[1], state[0], rounding_key=jax.random.key(0))
@@ -66,7 +72,7 @@ def scanned(tx, state, ids):
 
 
 def by_hand(tx, state, ids):
-    rows = ja.select_rows(state[0], ids[0], state[1])
+    rows = ja.select_rows(state[0], ids[0])
     return ja.update_rows(tx, jax.grad(loss)(rows.params, rows.ids), state[1], state[0], rows)
 
 
@@ -95,15 +101,18 @@ def traffic(program, rounds=1):
     )
 
 
-def run(function, state, *batches, rounds=1):
+def run(function, state, *batches, rounds=1, jit=jax.jit):
     """The state after a call for each batch, and the traffic of one. Tables stay in place."""
-    compiled = as_for_users(jax.jit(function, donate_argnums=0), state, batches[0])
+    jitted = jit(function, donate_argnums=0)
+    compiled = as_for_users(jitted, state, batches[0])
     shardings = [x.sharding for x in jax.tree.leaves(state)]
-    for batch in batches:
-        state = jax.block_until_ready(compiled(state, batch))
+    part = max(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(state))
+    call = compiled if jit is jax.jit else jitted
+    with passes(0):
+        for batch in batches:
+            state = jax.block_until_ready(call(state, batch))
     for new, sharding in zip(jax.tree.leaves(state), shardings, strict=True):
         assert new.shape[:1] != (HEIGHT,) or new.sharding.is_equivalent_to(sharding, new.ndim)
-    part = max(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(state))
     assert compiled.memory_analysis().temp_size_in_bytes < part / 2
     return state, traffic(compiled.as_text(), rounds)
 
@@ -120,13 +129,17 @@ def dense(form, tx, devices):
 def checked(form, tx, mesh, spec, ambient):
     """The traffic of a step that gives the dense results."""
     start, batches, expected = dense(once if form is by_hand else form, tx, mesh.size)
-    step = partial(form, tx) if form is by_hand else strictly(partial(form, tx))
+    step = partial(form, tx) if form in (by_hand, under_jit) else strictly(partial(form, tx))
+    jit = on_rows if form is under_jit else jax.jit
     batches = [jax.device_put(x, NamedSharding(mesh, P(None, "x"))) for x in batches]
     with jax.set_mesh(mesh) if ambient else nullcontext():
-        actual, sent = run(step, placed(start, mesh, spec), *batches, rounds=ROUNDS)
-        if tx is CAUGHT:
-            actual, to_settle = run(lambda state, _: ja.settle(*state), actual, None)
-            assert to_settle == 0
+        actual, sent = run(step, placed(start, mesh, spec), *batches, rounds=ROUNDS, jit=jit)
+        if form is under_jit:
+            settle, arguments = program_of_a_read(actual[0])
+            to_settle = as_for_users(settle, *arguments)
+            assert traffic(to_settle.as_text()) == 0
+            part = actual[0].addressable_shards[0].data.nbytes
+            assert to_settle.memory_analysis().temp_size_in_bytes < part / 2
     if form is rounded:  # The random bits are the same, so only a last digit can tip the balance.
         assert np.sum(np.asarray(actual[0]) != np.asarray(expected[0])) < 5
     close(actual, expected, 2e-3 if form is rounded else 2e-4)
@@ -138,10 +151,10 @@ STEPS = {
     "clipped": (once, CLIPPED, CLIPPED, 1),
     "rowwise": (once, ROWWISE, ROWWISE, 1),
     "lazy": (once, LAZY, LAZY, 1),
-    "caught_up": (once, CAUGHT, CAUGHT, 1),
+    "under_jit": (under_jit, ADAMW, LAZY, 1),
     "rounded": (rounded, ADAGRAD, CLIPPED, 1),
     "accumulated": (accumulated, ADAGRAD, CLIPPED, ROUNDS),
-    "scanned": (scanned, ADAMW, CAUGHT, ROUNDS),
+    "scanned": (scanned, ADAMW, LAZY, ROUNDS),
 }
 LAYOUTS = {
     "explicit_rows": ("Explicit", ROWS, False),
@@ -160,6 +173,8 @@ def test_a_step_sends_no_more_than_select_rows(name, layout):
     (form, tx, peer, steps), (kind, spec, ambient) = STEPS[name], LAYOUTS[layout]
     where = make_mesh(kind, 4), spec, ambient
     sent, limit = checked(form, tx, *where), checked(by_hand, peer, *where)
+    if tx is ADAMW and layout == "automatic_rows":  # A missed step needs the stamps and the slots.
+        limit = 4 * BATCH * (6 * WIDTH + 3)
     assert 0 < sent <= steps * limit
     if layout != "automatic_rows":  # No slot travels, only weights and gradients.
         assert limit < 2.4 * BATCH * WIDTH * (4 if spec == ROWS else 1)
@@ -209,11 +224,11 @@ def test_part_of_a_row_runs_on_rows_unless_the_axes_are_explicit():
 @slow
 def test_select_rows_gives_whole_rows_for_ids_that_are_on_no_mesh():
     def step(table, _):
-        rows = ja.select_rows(table, IDS[0, 0, :4], opt_state := tx.init(table))
+        rows = ja.select_rows(table, IDS[0, 0, :4])
         grads = jax.grad(lambda x: jnp.sin(x[rows.ids] @ x[rows.ids].T / 32).sum())(rows.params)
-        return ja.update_rows(tx, grads, opt_state, table, rows)
+        return ja.update_rows(tx, grads, tx.init(table), table, rows)
 
-    tx = ja.catch_up(ROWWISE, 0.1)
+    tx = ja.with_weight_decay(ROWWISE, 0.1)
     on_a_grid(step, TABLE, decorator=lambda x: x)
 
 

@@ -15,6 +15,7 @@ from steps import (
     TABLE,
     assert_on_rows,
     close,
+    in_calls,
     loss,
     start,
     stepper,
@@ -75,7 +76,9 @@ def test_rows_that_catch_up_with_ids_of_any_value(options):
     tx, batches = optax.sgd(0.1, 0.9), np.stack([WILD[1:5], WILD[4:8], WILD[1:5]])
     step = stepper(tx, lambda x, ids: jnp.sin(x.at[ids].get(fill_value=1.0, **options)).sum())
     train, state = partial(jax.lax.scan, step), start(tx, TABLE)
-    close(jax.jit(strictly(train))(state, batches), train(state, batches))
+    expected = train(state, batches)
+    close(jax.jit(strictly(train))(state, batches), expected)
+    close(in_calls(step, state, batches), expected[0])
 
 
 @each("dtype", ["int8", "uint8", "int16", "uint32", "int64", "uint64"])

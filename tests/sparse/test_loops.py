@@ -12,6 +12,7 @@ from steps import (
     PARAMS,
     assert_on_rows,
     close,
+    in_calls,
     loss,
     scanned,
     start,
@@ -62,11 +63,10 @@ def test_a_scan_of_such_steps():
     assert_catches_up(step, start(ADAMW), BATCHES.reshape(10, 3, -1))
 
 
-def test_such_steps_under_catch_up():
-    tx, batches = ja.catch_up(ADAMW), BATCHES.reshape(10, 3, -1)
-    actual = scanned(strictly(accumulating(tx)))(start(tx), batches)[0]
-    expected = scanned(accumulating(ADAMW))(start(ADAMW), batches)[0]
-    close(ja.settle(*actual)[0], expected[0], 1e-4)
+def test_such_steps_under_jit():
+    step, batches = accumulating(ADAMW), BATCHES.reshape(10, 3, -1)
+    expected, _ = scanned(step)(start(ADAMW), batches)
+    close(in_calls(step, start(ADAMW), batches), expected, 1e-4)
 
 
 def counted(step, state, batches):
@@ -123,8 +123,7 @@ def test_a_banned_row_and_a_slot_that_overflowed_stay_infinite(tx):
     batches = BATCHES[:6], np.float32([1e25, 1, 1, 1, 1, 1])
     expected = scanned(step(tx))(start(tx, table), batches)[0][0]
     close(jax.jit(strictly(scanned(step(tx))))(start(tx, table), batches)[0][0], expected, 1e-4)
-    undecorated, _ = scanned(step(ja.catch_up(tx)))(start(ja.catch_up(tx), table), batches)
-    close(undecorated[0], expected, 1e-4)
+    close(in_calls(step(tx), start(tx, table), zip(*batches, strict=True))[0], expected, 1e-4)
 
 
 def test_a_clip_at_a_bound_that_is_injected():
@@ -140,20 +139,11 @@ def test_a_penalty_on_the_whole_table_is_weight_decay():
     assert_catches_up(scanned(step), PARAMS, BATCHES)
 
 
-@each("tx", [ADAMW, ja.catch_up(ADAMW)], ids=["plain", "catch_up"])
-def test_a_whole_run_from_a_key(tx):
+@each("jit", [lambda x: jax.jit(strictly(x)), ja.jit(strict=True)], ids=["sparse", "jit"])
+def test_a_whole_run_from_a_key(jit):
     def train(key, batches):
         params = {"table": jax.random.normal(key, PARAMS["table"].shape), "head": jnp.ones(4)}
-        state, values = jax.lax.scan(stepper(tx), start(tx, params), batches)
-        return ja.settle(*state)[0], values, jnp.abs(state[0]["table"]).max()
+        state, values = jax.lax.scan(stepper(ADAMW), start(ADAMW, params), batches)
+        return state[0], values, jnp.abs(state[0]["table"]).max()
 
-    close(*(jax.jit(x)(jax.random.key(0), BATCHES) for x in (strictly(train), train)), 1e-4)
-
-
-def test_a_scan_of_catch_up_goes_on_from_rows_that_are_behind():
-    tx = ja.catch_up(ADAMW)
-    behind, _ = scanned(strictly(stepper(tx)))(start(tx), BATCHES[:10])
-    (actual, _), _ = jax.jit(strictly(scanned(stepper(tx))))(behind, BATCHES[10:])
-    (expected, _), _ = scanned(stepper(ADAMW))(start(ADAMW), BATCHES)
-    assert np.abs(behind[0]["table"] - ja.settle(*behind)[0]["table"]).max() > 0.01
-    close(actual, expected, 1e-4)
+    close(*(x(train)(jax.random.key(0), BATCHES) for x in (jit, jax.jit)), 1e-4)

@@ -1,4 +1,4 @@
-"""`sparse` as a compiler: seeded random steps must give what they give without it."""
+"""`sparse` and `ja.jit` as compilers: seeded random steps must give their dense results."""
 
 import random
 import warnings
@@ -90,9 +90,7 @@ def random_step(seed):
 
     before, between, after, logged = map(chain, ([0, 0, 1, 2], [0, 1, 2], [0] * 5 + [1], [0, 1]))
     lookups, last, tx = draw.sample(LOOKUPS, 2), draw.choice(LOOKUPS), draw.choice(OPTIMIZERS)
-    form = draw.choice(["calls"] * (tx in OPTIMIZERS[:4]) + ["scan", "catch_up"])
-    if form == "catch_up" and tx not in OPTIMIZERS[-2:]:
-        tx = ja.catch_up(tx)
+    form = draw.choice(["calls"] * (tx in OPTIMIZERS[:4]) + ["scan", "jit"])
 
     def step(state, ids):
         (table, opt_state), c = state, jnp.sin(ids.sum() % 10)
@@ -115,24 +113,33 @@ def random_step(seed):
 def test_a_random_step(seed):
     step, tx, form = random_step(seed)
 
-    def train(wrap):
-        start = TABLE, tx.init(TABLE)
+    def train(wrap, jit):
+        state = jax.tree.map(jnp.array, (TABLE, tx.init(TABLE)))
         if form == "scan":
-            return jax.jit(wrap(lambda x: jax.lax.scan(step, x, BATCHES[:5])))(start)
-        state, logs = jax.lax.scan(wrap(step), start, BATCHES[:5])
-        return ja.settle(*state), logs
+            return jax.jit(wrap(lambda x: jax.lax.scan(step, x, BATCHES[:5])))(state)
+        if form == "calls":
+            return jax.lax.scan(wrap(step), state, BATCHES[:5])
+        jitted, logs = jit(step, donate_argnums=0), []
+        for ids in BATCHES[:5]:
+            state, log = jitted(state, ids)
+            logs.append(log)
+        return state, logs
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "sparse: .* densely")
-        close(train(ja.sparse), train(lambda step: step), 1e-3)
+        warnings.filterwarnings("ignore", "(sparse|jit): .* densely")
+        close(train(ja.sparse, ja.jit), train(lambda step: step, jax.jit), 1e-3)
 
 
 def test_most_random_steps_run_on_rows():
     def on_rows(seed):
         step, tx, form = random_step(seed)
         whole = (lambda x, ids: jax.lax.scan(step, x, ids[None])) if form == "scan" else step
+        state = TABLE, jax.eval_shape(tx.init, TABLE)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            jax.eval_shape(ja.sparse(whole), (TABLE, jax.eval_shape(tx.init, TABLE)), BATCHES[0])
+            if form == "jit":
+                ja.jit(step, donate_argnums=0).lower(state, BATCHES[0])
+            else:
+                jax.eval_shape(ja.sparse(whole), state, BATCHES[0])
         return not caught
 
     assert sum(map(on_rows, range(12))) >= 5

@@ -65,7 +65,7 @@ DENSE = {
     "transposed": (SGD, transposed, "transposed.* first axis"),
     "cond with effects": (SGD, branching, "`cond` .*branching.* before the `cond`"),
     "lamb": (optax.lamb(0.1), loss, "`reduce_sum` at .*steps.py.*optax.partition"),
-    "adam": (optax.adam(0.1), loss, "`mul` at .*steps.py.* does not use.*scan.*catch_up.*lazy"),
+    "adam": (optax.adam(0.1), loss, "`mul` at .*steps.py.* does not use.*`ja.jit`.*scan.*lazy"),
 }
 
 
@@ -97,15 +97,10 @@ def test_a_scan_names_what_cannot_catch_up():
     jax.eval_shape(strictly(scanned(stepper(ja.lazy(tx)))), start(tx), BATCHES)
 
 
-def test_an_average_beside_catch_up_is_told_to_scan():
-    tx = ja.catch_up(optax.adam(0.1))
-
-    def step(state, average):
-        state, _ = stepper(tx)(state, IDS)
-        return state, optax.incremental_update(state[0], average, 0.1)
-
-    with pytest.raises(ValueError, match=r"`catch_up` does not record.*average.*use a scan"):
-        jax.eval_shape(strictly(step), start(tx), PARAMS)
+def test_jit_names_what_cannot_catch_up():
+    tx = optax.adamax(0.1)
+    with pytest.raises(ValueError, match=r"^jit: .*\]` steps densely.* cannot catch up on. Wrap"):
+        ja.jit(stepper(tx), donate_argnums=0, strict=True).lower(start(tx), IDS)
 
 
 def test_a_returned_gradient_is_dense():
