@@ -71,6 +71,10 @@ class Problem:
         """The dense step under `ja.sparse`, as a contender."""
         return self.dense(tx, ja.sparse, **options)
 
+    def jit(self, tx, **options):
+        """The dense step under `ja.jit`, which raises if the timed loop keeps reading the table."""
+        return self.dense(tx, jit=partial(ja.jit, strict=True), **options)
+
     def dense(self, tx, decorate=lambda step: step, scanned=None, **options):
         """The dense step as a contender, or a `scan` of so many of them."""
         step = partial(self.dense_step, tx)
@@ -83,12 +87,12 @@ class Problem:
         batches = [self.ids(scanned)]
         return self.contender(decorate(train), tx.init, batches, steps=scanned, **options)
 
-    def by_hand(self, tx, catches_up=False, **options):
+    def by_hand(self, tx, **options):
         """The same step, written with `select_rows` and `update_rows`."""
 
         def step(state, target, ids):
             tables, opt_state = state
-            rows = ja.select_rows(tables, [ids], opt_state if catches_up else None)
+            rows = ja.select_rows(tables, [ids])
             grads, looked_up = self.gradient(rows.params, target, rows.ids[0])
             return ja.update_rows(tx, grads, opt_state, tables, rows), looked_up
 

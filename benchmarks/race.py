@@ -70,13 +70,22 @@ def values(shape, dtype=np.float32, seed=0):
 
 
 def jitted(
-    function, state, *operands, batches=((),), has_aux=False, steps=1, donate=True, agrees=True
+    function,
+    state,
+    *operands,
+    batches=((),),
+    has_aux=False,
+    steps=1,
+    donate=True,
+    agrees=True,
+    jit=jax.jit,
 ):
     """A JAX contender: `state = function(state, *operands, *batch)`, with each batch in turn.
 
-    With `has_aux`, the function returns the state and something else.
+    With `has_aux`, the function returns the state and something else. A step waits for its results
+    and never reads them, because under `ja.jit` a read would cost a pass over the table.
     """
-    function = jax.jit(function, donate_argnums=0 if donate else (), keep_unused=True)
+    function = jit(function, donate_argnums=0 if donate else (), keep_unused=True)
     state = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.array(x), state)
     operands, batches = jax.device_put((operands, batches))
     batches = itertools.cycle(batches)
@@ -92,12 +101,12 @@ def jitted(
     return Contender(step, result, lambda: jax.block_until_ready(state), steps)
 
 
-def compiling(function, state, *operands):
+def compiling(function, state, *operands, jit=jax.jit):
     """A contender that traces and compiles `function` with JAX's caches empty."""
 
     def step():
         jax.clear_caches()
-        jax.jit(function, donate_argnums=0).lower(state, *operands).compile()
+        jit(function, donate_argnums=0).lower(state, *operands).compile()
 
     return Contender(step, compiles=True)
 

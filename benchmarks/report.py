@@ -13,8 +13,8 @@ from .race import ON_CPU, settings
 
 # The chart's bars: a label, the race, and the peer.
 HEADLINES = [
+    ("AdamW under ja.jit, a step a call", "adamw: a step a call under `ja.jit`", "dense Optax"),
     ("AdamW under sparse, in a scan", "adamw: in a scan of 500", "dense Optax"),
-    ("AdamW under sparse, a step a call", "adamw: through catch_up", "dense Optax"),
     ("FTRL", "dense: ApplyFtrl", "TensorFlow"),
     ("AddSign", "dense: ApplyAddSign", "TensorFlow"),
     ("Adam", "dense: ApplyAdam", "TensorFlow"),

@@ -1,4 +1,4 @@
-"""Dense training steps under `ja.sparse`, and sparse ops, on big tables."""
+"""Dense training steps under `ja.jit` and `ja.sparse`, and sparse ops, on big tables."""
 
 from functools import partial
 
@@ -108,16 +108,15 @@ def adamw():
             "dense Optax": problem.dense(ADAMW, agrees=False),
         }
 
-    def caught_up(problem):
+    def a_step_a_call(problem):
         return {
-            US: problem.sparse(ja.catch_up(ADAMW)),
+            US: problem.jit(ADAMW),
             "a lazy step": problem.sparse(ja.lazy(ADAMW)),
             "dense Optax": problem.dense(ADAMW),
-            BY_HAND: problem.by_hand(ja.catch_up(ADAMW), catches_up=True),
         }
 
+    yield "a step a call under `ja.jit`", _race(a_step_a_call, "embedding")
     yield "in a scan of 500", _race(in_a_scan, "embedding")
-    yield "through catch_up", _race(caught_up, "embedding")
 
 
 def _adagrad_alone(problem):
@@ -159,10 +158,10 @@ def scaling():
 def shares():
     """Small tables and large shares of them, on random ids"""
 
-    def build(tx, scanned, shape, count):
+    def build(on_rows, tx, scanned, shape, count):
         problem = Problem(shape, count, "random")
         return {
-            US: problem.sparse(tx, scanned=scanned),
+            US: on_rows(problem, tx, scanned=scanned),
             UNDECORATED: problem.dense(tx, scanned=scanned),
         }
 
@@ -170,14 +169,14 @@ def shares():
     more = [((10, 64), 8), ((1000, 64), 32), ((1000, 64), 8192), ((10**4, 64), 256)]
     more += [((10**4, 64), 8192), ((10**5, 64), 8192), ((10**5, 64), 10**5)]
     more += [((10**6,), count) for count in (10**4, 10**5, 10**6)]
-    for name, tx, scanned, sizes in [
-        ("Adagrad", ADAGRAD, None, sorted(few + more)),
-        ("AdamW through catch_up", ja.catch_up(ADAMW), None, few),
-        ("AdamW in a scan of 10", ADAMW, 10, few),
+    for name, on_rows, tx, scanned, sizes in [
+        ("Adagrad", Problem.sparse, ADAGRAD, None, sorted(few + more)),
+        ("AdamW under `ja.jit`", Problem.jit, ADAMW, None, few),
+        ("AdamW in a scan of 10", Problem.sparse, ADAMW, 10, few),
     ]:
         for shape, count in sizes:
             work = f"{name}, {' x '.join(f'{n:,}' for n in shape)}, {count:,} ids"
-            yield work, partial(build, tx, scanned, shape, count)
+            yield work, partial(build, on_rows, tx, scanned, shape, count)
 
 
 def _model_step(tx, state, target, ids):
@@ -191,27 +190,22 @@ def _model_step(tx, state, target, ids):
 
 
 def compiles():
-    """Tracing and compiling a step under `sparse`"""
+    """Tracing and compiling a step under `ja.jit`"""
 
-    def build(tx, plain, heights, leaves):
+    def build(tx, heights, leaves):
         like = partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
         params = {"tables": [like((n, 16)) for n in heights], "dense": [like((16, 8))] * leaves}
         batch = values((2048, 16)), [np.zeros(2048, np.int32)] * len(heights)
-
-        def contender(tx, decorate=lambda step: step):
-            state = params, jax.eval_shape(tx.init, params)
-            return compiling(decorate(partial(_model_step, tx)), state, *batch)
-
+        step, state = partial(_model_step, tx), (params, jax.eval_shape(tx.init, params))
         return {
-            US: contender(tx, ja.sparse),
-            UNDECORATED: contender(tx),
-            "dense Optax": plain and contender(plain),
+            US: compiling(step, state, *batch, jit=ja.jit),
+            UNDECORATED: compiling(step, state, *batch),
         }
 
-    for name, *optimizers in ("Adagrad", ADAGRAD, None), ("catch_up", ja.catch_up(ADAMW), ADAMW):
-        yield f"{name}, one table", partial(build, *optimizers, HEIGHTS[:1], 0)
-        yield f"{name}, 26 tables", partial(build, *optimizers, HEIGHTS, 0)
-        yield f"{name}, a table and 100 dense leaves", partial(build, *optimizers, HEIGHTS[:1], 100)
+    for name, tx in ("Adagrad", ADAGRAD), ("AdamW", ADAMW):
+        yield f"{name}, one table", partial(build, tx, HEIGHTS[:1], 0)
+        yield f"{name}, 26 tables", partial(build, tx, HEIGHTS, 0)
+        yield f"{name}, a table and 100 dense leaves", partial(build, tx, HEIGHTS[:1], 100)
 
 
 def sparse():
