@@ -30,8 +30,7 @@ def loss(model, ids, labels):
 tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.2))
 
 
-@eqx.filter_jit(donate="all")
-@ja.sparse
+@ja.jit(donate_argnums=(0, 1))  # In place of eqx.filter_jit.
 def step(model, opt_state, ids, labels):
     updates, opt_state = tx.update(eqx.filter_grad(loss)(model, ids, labels), opt_state)
     return eqx.apply_updates(model, updates), opt_state

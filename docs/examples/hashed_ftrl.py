@@ -41,8 +41,7 @@ def loss(params, ids, labels):
 tx = ja.lazy(ja.ftrl(0.2, l1=1.0))  # A dense step of FTRL would rebuild every row.
 
 
-@jax.jit(donate_argnums=(0, 1))
-@ja.sparse
+@ja.jit(donate_argnums=(0, 1))
 def step(params, opt_state, ids, labels):
     return ja.apply_gradients(tx, jax.grad(loss)(params, ids, labels), opt_state, params)
 

@@ -1,4 +1,4 @@
-"""Trains word embeddings with `optax.adamw`, and compares the step with and without `ja.sparse`.
+"""Trains word embeddings with `optax.adamw`, under `jax.jit` and under `ja.jit`.
 
 The text is the docstrings of Python's standard library. As in fastText, a word's vector is the mean
 of the rows to which its character n-grams hash, so even a misspelt word has one.
@@ -22,7 +22,7 @@ import jaxapply as ja
 
 ROWS, WIDTH, GRAMS = 2**20, 32, 16
 BATCH, WINDOW = 256, 4
-STEPS, CALLS = 100, 40  # Each call scans this many steps.
+COMPARED_STEPS, STEPS = 100, 4000
 
 
 def docstrings():
@@ -75,59 +75,58 @@ def loss(params, batch):
     return -jnp.diag(jax.nn.log_softmax(scores)).mean()
 
 
-tx = optax.adamw(optax.cosine_decay_schedule(0.01, STEPS * CALLS), weight_decay=0.1)
+tx = optax.adamw(optax.cosine_decay_schedule(0.01, STEPS), weight_decay=0.1)
 
 
-def train(state, batches):
-    """Ordinary dense steps, with nothing from jaxapply in them."""
-
-    def step(state, batch):
-        params, opt_state = state
-        value, grads = jax.value_and_grad(loss)(params, batch)
-        updates, opt_state = tx.update(grads, opt_state, params)
-        return (optax.apply_updates(params, updates), opt_state), value
-
-    return jax.lax.scan(step, state, batches)
+def dense_step(params, opt_state, batch):
+    """An ordinary step, with nothing from jaxapply in it."""
+    updates, opt_state = tx.update(jax.grad(loss)(params, batch), opt_state, params)
+    return optax.apply_updates(params, updates), opt_state
 
 
-def timed(name, function, vocabulary, batches):
-    """Compiles `function` and calls it once. Returns it, the new state and the call's time."""
-    params = init(vocabulary)
-    state = jax.block_until_ready((params, tx.init(params)))
-    compiled = jax.jit(function, donate_argnums=0).lower(state, batches).compile()
-    start = time.perf_counter()
-    state, _ = jax.block_until_ready(compiled(state, batches))
-    seconds = time.perf_counter() - start
-    print(f"  {name:<17}{1000 * seconds / STEPS:7.2f} ms a step", flush=True)
-    return compiled, state, seconds
+def train(step, params, batches, sample, evaluate_every):
+    """An ordinary loop. Returns the weights, and the mean time of the steps after the first."""
+    opt_state, seconds = tx.init(params), []
+    for number, batch in enumerate(batches, 1):
+        start = time.perf_counter()
+        params, opt_state = jax.block_until_ready(step(params, opt_state, batch))
+        seconds.append(time.perf_counter() - start)
+        if number % evaluate_every == 0:  # Plain code reads the table in the middle of the run.
+            print(f"  step {number}: loss {loss(params, sample):.4f}", flush=True)
+    return params, np.mean(seconds[1:])
 
 
 def main():
     print("Reading the standard library's docstrings", flush=True)
     vocabulary, stretches = read()
-    grams, rng = np.stack([rows_of(word) for word in vocabulary]), np.random.default_rng(0)
+    grams = np.stack([rows_of(word) for word in vocabulary])
     print(f"  {len(vocabulary):,} words use {len(np.unique(grams)):,} of the {ROWS:,} rows")
+    sample = examples(np.random.default_rng(1).choice(stretches, BATCH), grams)
 
-    def draw():
-        return examples(rng.choice(stretches, (STEPS, BATCH)), grams)
+    def run(step, steps, evaluate_every):
+        rng = np.random.default_rng(0)  # Every run has the same batches.
+        batches = (examples(rng.choice(stretches, BATCH), grams) for _ in range(steps))
+        return train(step, init(vocabulary), batches, sample, evaluate_every)
 
-    print(f"Taking the same {STEPS} steps of optax.adamw twice", flush=True)
-    batches = draw()
-    _, (dense, _), slow = timed("train", train, vocabulary, batches)
-    on_rows, state, quick = timed("ja.sparse(train)", ja.sparse(train), vocabulary, batches)
-    apart = jnp.linalg.norm(dense["grams"] - state[0]["grams"])
+    plain_step = jax.jit(dense_step, donate_argnums=(0, 1))
+    row_step = ja.jit(dense_step, donate_argnums=(0, 1))
+
+    print(f"{COMPARED_STEPS} steps of optax.adamw under jax.jit", flush=True)
+    dense, slow = run(plain_step, COMPARED_STEPS, COMPARED_STEPS // 2)
+    print(f"  {1000 * slow:.2f} ms a step")
+
+    print("The same steps under ja.jit", flush=True)
+    params, quick = run(row_step, COMPARED_STEPS, COMPARED_STEPS // 2)
+    print(f"  {1000 * quick:.2f} ms a step, which is {slow / quick:.0f} times as fast")
+    apart = jnp.linalg.norm(dense["grams"] - params["grams"])
     moved = jnp.linalg.norm(dense["grams"] - init(vocabulary)["grams"])
-    print(f"  {slow / quick:.0f} times as fast")
     print(f"  the tables differ by {apart / moved:.1e} of the distance that they moved")
 
-    print("Training on with ja.sparse", flush=True)
-    for call in range(2, CALLS + 1):
-        state, losses = on_rows(state, draw())
-        if call % 10 == 0:
-            print(f"  step {call * STEPS}: loss {losses.mean():.3f}", flush=True)
+    print(f"A whole run of {STEPS:,} steps under ja.jit", flush=True)
+    params, _ = run(row_step, STEPS, STEPS // 4)
 
     print("Nearest neighbours")
-    table, common = np.asarray(state[0]["grams"]), vocabulary[:2000]
+    table, common = np.asarray(params["grams"]), vocabulary[:2000]
     vectors = table[grams[: len(common)]].mean(axis=1)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     for word in "socket", "thread", "month", "integer", "color", "directry":

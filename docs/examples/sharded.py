@@ -29,21 +29,21 @@ def step(table, opt_state, ids, labels):
     return optax.apply_updates(table, updates), opt_state
 
 
-def train(step, devices):
+def train(jit, devices):
     mesh = jax.make_mesh((len(devices),), ("shards",), (AxisType.Auto,), devices=devices)
     by_rows = NamedSharding(mesh, PartitionSpec("shards"))
     table = jnp.zeros((VOCABULARY, 10), device=by_rows)
     opt_state = tx.init(table)  # The slots take the table's sharding.
-    step = jax.jit(step, donate_argnums=(0, 1))
+    jitted_step = jit(step, donate_argnums=(0, 1))
     for batch in batches(train_ids, train_labels):
-        table, opt_state = step(table, opt_state, *jax.device_put(batch, by_rows))
+        table, opt_state = jitted_step(table, opt_state, *jax.device_put(batch, by_rows))
         table.block_until_ready()  # On JAX 0.10, queued steps can deadlock these CPU devices.
     return table
 
 
 train_ids, test_ids, train_labels, test_labels = load()
-table = train(ja.sparse(step), jax.devices("cpu"))
-on_one_device = train(step, jax.devices("cpu")[:1])
+table = train(ja.jit, jax.devices("cpu"))
+on_one_device = train(jax.jit, jax.devices("cpu")[:1])
 
 for shard in table.addressable_shards:
     span = shard.index[0]

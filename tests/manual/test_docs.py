@@ -14,16 +14,21 @@ ROOT = Path(__file__).parents[2]
 PAGES = {
     page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
+# A block of text straight after a block of code is what that code prints.
+CODE_AND_OUTPUT = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
 
 
 @pytest.mark.parametrize("name", sorted(x for x in PAGES if "```python" in PAGES[x]))
 @pytest.mark.slow
-def test_code_runs(name):
+def test_code_runs(name, capsys):
     for module in re.findall(r"^import (tensorflow|keras)\b", PAGES[name], re.MULTILINE):
         pytest.importorskip(module)
     namespace = {"__name__": name}
-    for block in re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL):
-        exec(compile(block, name, "exec"), namespace)
+    for code, output in CODE_AND_OUTPUT.findall(PAGES[name]):
+        exec(compile(code, name, "exec"), namespace)
+        printed = capsys.readouterr().out
+        if output:
+            assert printed == output
 
 
 def test_reference_has_every_public_name():

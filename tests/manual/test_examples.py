@@ -7,16 +7,15 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxapply as ja
-from jaxapply._sparse import decorator
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
@@ -47,14 +46,16 @@ def optimized():
 
 @pytest.fixture
 def check_against_stock(run, monkeypatch):
-    """Runs a script on rows, and again with nothing of jaxapply's in its step."""
+    """Runs a script on rows, and again with `stock_jit` in place of `ja.jit`."""
 
-    def check(name, weights):
-        with mock.patch.object(decorator, "run", wraps=decorator.run) as on_rows:
-            example = run(name)
-        assert on_rows.called and example.accuracy > 0.93
-        monkeypatch.setattr(ja, "sparse", lambda step: step)
-        monkeypatch.setattr(ja, "catch_up", lambda tx: tx)
+    def check(name, stock_jit, state, weights):
+        example = run(name)
+        assert example.accuracy > 0.93
+        program = example.step.lower(*state(example), example.ids, example.labels).compile()
+        table_bytes = max(x.nbytes for x in jax.tree.leaves(weights(example)))
+        assert program.memory_analysis().temp_size_in_bytes < table_bytes
+
+        monkeypatch.setattr(ja, "jit", stock_jit)
         with optimized():
             stock = run(name)
         actual, expected = (jax.tree.leaves(weights(x)) for x in (example, stock))
@@ -73,7 +74,9 @@ def test_quickstart(run, capsys):
     (distance,) = figures("differ by", output)
     assert 0 < distance < 1e-4
     losses = figures("loss", output)
-    assert losses[-1] < losses[0] < np.log(example.BATCH) - 1
+    under_jax_jit, under_ja_jit, whole_run = losses[:2], losses[2:4], losses[4:]
+    np.testing.assert_allclose(under_ja_jit, under_jax_jit, atol=2e-4)
+    assert whole_run[-1] < whole_run[0] < np.log(example.BATCH) - 1
     neighbours = {x: y.split(", ") for x, y in re.findall(r"^  (\w+): (.*)", output, re.MULTILINE)}
     assert {"day", "year"} & {*neighbours["month"]}
     assert {"connect", "connection", "connected"} & {*neighbours["socket"]}
@@ -110,16 +113,23 @@ def test_hashed_ftrl(run):
 
 @pytest.mark.slow
 def test_flax_linen(check_against_stock):
-    check_against_stock("flax_linen", lambda x: x.state.params)
+    check_against_stock("flax_linen", jax.jit, lambda x: [x.state], lambda x: x.state.params)
 
 
 @pytest.mark.slow
 def test_flax_nnx(check_against_stock):
     # NNX imports JAX's private names, so a new JAX can break it until Flax's next release.
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-    check_against_stock("flax_nnx", lambda x: nnx.state(x.model))
+    check_against_stock(
+        "flax_nnx", nnx.jit, lambda x: [x.model, x.optimizer], lambda x: nnx.state(x.model)
+    )
 
 
 @pytest.mark.slow
 def test_equinox_embedding(check_against_stock):
-    check_against_stock("equinox_embedding", lambda x: x.eqx.filter(x.model, x.eqx.is_array))
+    check_against_stock(
+        "equinox_embedding",
+        lambda donate_argnums: eqx.filter_jit(donate="all"),
+        lambda x: [x.model, x.opt_state],
+        lambda x: eqx.filter(x.model, eqx.is_array),
+    )
