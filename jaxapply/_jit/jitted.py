@@ -131,7 +131,8 @@ class Jitted(Generic[Parameters, Result]):
         self._signatures.clear()
 
     def _in_transit(self, arguments: Arguments) -> Any:
-        return nnx.in_transit(self._options.replace_static(arguments, _static))
+        arguments = self._options.replace_static(arguments, _static)
+        return nnx.in_transit(arguments, jit_options=self._options)
 
     def _split(self, transit: nnx.Transit) -> tuple[Signature, list[Any]]:
         leaves, structure = jax.tree.flatten(transit.arguments)
