@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from . import _upgrade, raw_ops
 from ._from_tensorflow import from_keras_config, from_tensorflow
 from ._function import function
-from ._jit import jit
+from ._jit import jit, jit_keras
 from ._optimizers.adadelta import AdadeltaState, adadelta, apply_adadelta, sparse_apply_adadelta
 from ._optimizers.adagrad import (
     AdagradState,
@@ -153,6 +153,7 @@ __all__ = [
     "function",
     "gradient_descent",
     "jit",
+    "jit_keras",
     "keras_momentum",
     "lazy",
     "linear_sign_decay",

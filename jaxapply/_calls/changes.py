@@ -56,7 +56,8 @@ class CallOnCopies:
 
     def names(self) -> list[str]:
         """What a message calls each of the `arrays`."""
-        return [name_of(self._function, path) for path in self._skeleton.paths()]
+        args, _ = self._arguments
+        return [name_of(self._function, path, args) for path in self._skeleton.paths()]
 
     def flat(self, *arrays: Any) -> list[Any]:
         """Calls the function on these `arrays`, and returns every traced value that it leaves."""

@@ -1,12 +1,13 @@
 """Which leaves of a call's arguments are traced, and what a message calls each of them."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import keystr
+from jax.tree_util import SequenceKey, keystr
 
 from . import nnx
 from .options import parameters_of
@@ -49,10 +50,49 @@ def argument_of(path: Any) -> int | str:
     return which.key if by_keyword else which.idx
 
 
-def name_of(function: Callable[..., Any], path: Any) -> str:
-    """A path into `(args, kwargs)`, spelt from the name that `function` gives that argument."""
+def name_of(function: Callable[..., Any], path: Any, args: tuple[Any, ...] = ()) -> str:
+    """A path into `(args, kwargs)`, spelt from the name that `function` gives that argument.
+
+    In the state of a Keras model's `train_step`, it is the variable's own `path`. If that method is
+    not bound, its model is the first of the `args`.
+    """
+    variable = _keras_variable(function, path, args)
+    if variable is not None:
+        return variable.path
     argument = argument_of(path)
     if isinstance(argument, int):
         names = [x.name for x in parameters_of(function) if x.kind <= x.POSITIONAL_OR_KEYWORD]
         argument = names[argument] if argument < len(names) else f"args[{argument}]"
     return argument + keystr(nnx.without_packing(path[2:]))
+
+
+def is_keras_model(x: Any) -> bool:
+    """Whether it is a `keras.Model`. A program that has one has imported Keras."""
+    keras = sys.modules.get("keras")
+    return keras is not None and isinstance(x, keras.Model)
+
+
+def keras_state(model: Any, with_optimizer: bool) -> list[list[Any]]:
+    """A model's variables, as they are grouped in the state of its `train_step` or `test_step`."""
+    groups = [model.trainable_variables, model.non_trainable_variables]
+    if with_optimizer:
+        groups.append(model.optimizer.variables if model.optimizer else [])
+    return [*groups, model.metrics_variables]
+
+
+def _keras_variable(function: Callable[..., Any], path: Any, args: tuple[Any, ...]) -> Any:
+    """The variable at this path, if it leads into the state of a model's `train_step`."""
+    if getattr(function, "__name__", None) != "train_step":
+        return None
+    if inspect.ismethod(function):
+        model, state_position = function.__self__, 0
+    else:
+        model, state_position = next(iter(args), None), 1
+    if not is_keras_model(model):
+        return None
+    variables = {
+        (SequenceKey(i), SequenceKey(k)): variable
+        for i, group in enumerate(keras_state(model, with_optimizer=True))
+        for k, variable in enumerate(group)
+    }
+    return variables.get(tuple(path[2:])) if argument_of(path) == state_position else None

@@ -10,5 +10,6 @@ keras      `jit_keras`
 """
 
 from .jitted import jit
+from .keras import jit_keras
 
-__all__ = ["jit"]
+__all__ = ["jit", "jit_keras"]

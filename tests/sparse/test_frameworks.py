@@ -1,10 +1,5 @@
 """Stock code of Flax, Equinox and Keras runs on rows, which `strict` makes sure of."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -12,7 +7,17 @@ import jax.numpy as jnp
 import optax
 import pytest
 from flax.training.train_state import TrainState
-from steps import BATCHES, HEIGHT, WIDTH, assert_on_rows, close, one_by_one, strictly
+from keras_process import run_keras
+from nnx_changes import (
+    assert_no_change_is_lost,
+    each_change,
+    entry_of_a_dict,
+    entry_of_a_variable,
+    import_nnx,
+    item_of_a_list,
+    untied,
+)
+from steps import BATCHES, HEIGHT, WIDTH, assert_on_rows, close, strictly
 
 import jaxapply as ja
 
@@ -49,26 +54,16 @@ def test_linen():
     assert_on_rows(linen_step, linen_state(optax.adagrad(0.1)), BATCHES[0])
 
 
-def test_a_linen_state_is_read_up_to_date():
-    def predict(state, ids):
-        return state.apply_fn({"params": state.params}, ids)
-
-    ours = one_by_one(strictly(linen_step), linen_state(ja.catch_up(ADAMW)), BATCHES)
-    dense = one_by_one(linen_step, linen_state(ADAMW), BATCHES)
-    close(jax.jit(strictly(predict))(ours, BATCHES[0]), predict(dense, BATCHES[0]), 1e-4)
-    assert jnp.abs(predict(ours, BATCHES[0]) - predict(dense, BATCHES[0])).max() > 1e-3
-
-
-@pytest.mark.parametrize("tx", [optax.adagrad(0.1), ADAMW], ids=["adagrad", "adamw"])
+@pytest.mark.parametrize("tx", [optax.adagrad(0.1), ja.lazy(ADAMW)], ids=["adagrad", "lazy"])
 def test_nnx_modules_are_updated_in_place(tx):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = import_nnx()
 
     def step(model, optimizer, metrics, ids):
         loss, grads = nnx.value_and_grad(lambda model: error(model(ids), ids))(model)
         optimizer.update(model, grads)
         metrics.update(values=loss)
 
-    def train(wrap, tx):
+    def train(wrap):
         rngs = nnx.Rngs(0)
         layers = nnx.Embed(HEIGHT, WIDTH, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
         model, metrics = (
@@ -78,19 +73,23 @@ def test_nnx_modules_are_updated_in_place(tx):
         optimizer, jitted = nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.jit(wrap(step))
         for ids in BATCHES[:5]:
             jitted(model, optimizer, metrics, ids)
-        read = nnx.jit(wrap(lambda model, optimizer, ids: model.layers[0](ids)))
-        params = nnx.as_pure(nnx.state(model, nnx.Param))
-        if isinstance(optimizer.opt_state, ja.CatchUpState):
-            with pytest.raises(TypeError, match=r"settle: `opt_state` must hold plain.*as_pure"):
-                ja.settle(nnx.state(model, nnx.Param), optimizer.opt_state)
-        settled, _ = ja.settle(params, nnx.as_pure(optimizer.opt_state))
-        return settled, metrics.compute(), read(model, optimizer, BATCHES[0])
+        return nnx.state((model, optimizer, metrics))
 
-    close(train(strictly, ja.catch_up(tx) if tx is ADAMW else tx), train(lambda x: x, tx), 1e-4)
+    close(train(strictly), train(lambda x: x), 1e-4)
+
+
+@each_change
+def test_no_change_to_an_nnx_object_is_lost(change):
+    assert_no_change_is_lost(strictly, change)
+
+
+@pytest.mark.parametrize("change", [entry_of_a_variable, entry_of_a_dict, item_of_a_list, untied])
+def test_no_change_is_lost_inside_nnx_jit(change):
+    assert_no_change_is_lost(lambda function: import_nnx().jit(strictly(function)), change)
 
 
 def test_nnx_objects_keep_their_identity():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    nnx = import_nnx()
     frozen, model = (nnx.Embed(HEIGHT, WIDTH, rngs=nnx.Rngs(i)) for i in range(2))
     before, model.dropout = model.embedding[...], nnx.Dropout(0.5)
 
@@ -124,6 +123,4 @@ def test_equinox_with_function_leaves():
 
 @pytest.mark.slow
 def test_keras():
-    pytest.importorskip("importlib.metadata").distribution("keras")
-    script = Path(__file__).parents[1] / "helpers" / "keras_fit.py"
-    subprocess.run([sys.executable, script], env=os.environ | {"KERAS_BACKEND": "jax"}, check=True)
+    run_keras("fit_under_sparse", "scan_under_sparse")
