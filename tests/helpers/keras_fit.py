@@ -277,8 +277,6 @@ def scan_under_sparse():
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_num_cpu_devices", 4)
-    jax.config.update("jax_platforms", "cpu")
     warnings.simplefilter("error", UserWarning)
     with tempfile.TemporaryDirectory() as folder:
         FOLDER = Path(folder)

@@ -18,4 +18,5 @@ def run_python(*arguments, **environment):
 
 def run_keras(*checks):
     """Runs the functions of `keras_fit.py` that have these names."""
-    run_python(Path(__file__).with_name("keras_fit.py"), *checks)
+    script = Path(__file__).with_name("keras_fit.py")
+    run_python(script, *checks, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")

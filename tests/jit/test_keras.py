@@ -7,22 +7,18 @@ from nnx_changes import import_nnx
 import jaxapply as ja
 
 slow = pytest.mark.slow
-GROUPS = {
-    "training": ["on_batches", "several_steps_per_execution", "a_sequential_model_that_fit_builds"],
-    "compile": ["before_and_after_compile"],
-    "reading": ["reads", "callbacks_that_keep_weights", "copies"],
-    "distribution": ["distributions"],
-    "messages": ["messages"],
+GROUPS = {  # Few, since each process imports Keras.
+    "training": [
+        *("fit_with_validation", "on_batches", "several_steps_per_execution"),
+        *("before_and_after_compile", "a_sequential_model_that_fit_builds", "distributions"),
+    ],
+    "reading": ["reads", "callbacks_that_keep_weights", "copies", "messages"],
 }
 REFUSED = """
 import sys, keras, pytest, jaxapply as ja
 with pytest.raises(ValueError, match=sys.argv[1]):
     ja.jit_keras(keras.Sequential())
 """
-
-
-def test_fit_with_validation():
-    run_keras("fit_with_validation")
 
 
 @slow
