@@ -51,7 +51,7 @@ class Backlog:
         counter: PassCounter,
     ) -> None:
         self.layout, self.holders = layout, [Holder(x) for x in arrays]
-        self.book: Book | None = book
+        self.book: Book | None = _split_like(arrays[0], book)
         self.lock = RLock()
         self._seed, self._counter = seed, counter
 
@@ -60,6 +60,7 @@ class Backlog:
         arrays, book = self.arrays(), self.book
         if book and not arrays[0].is_fully_addressable and not _are_split_alike(arrays, book):
             self._settle_in_place(book)
+            self._counter.count_pass(is_read=False)
 
     def guard(self) -> Atomic:
         """A block in which no other thread and no signal handler settles the arrays."""
@@ -122,6 +123,20 @@ class Backlog:
             )
 
 
+def _split_like(table: Array, book: Book) -> Book:
+    """The book, with its stamps split as the table's rows are if each device had them all.
+
+    That is so after a step that splits a table, as `in_shardings` does with one from the host.
+    """
+    sharding = table.sharding
+    if sharding.is_fully_replicated or not book.stamps.is_fully_replicated:
+        return book
+    by_rows, _ = _book_shardings(sharding)
+    if by_rows.is_fully_replicated:
+        return book
+    return book._replace(stamps=jax.device_put(book.stamps, by_rows))
+
+
 def _shard_on(device: Any, array: Array) -> Array:
     return next(x.data for x in array.addressable_shards if x.device == device)
 
@@ -129,13 +144,18 @@ def _shard_on(device: Any, array: Array) -> Array:
 def _are_split_alike(arrays: Sequence[Array], book: Book) -> bool:
     """Whether each device has all that it needs to settle its own part of the arrays."""
     table, stamps = arrays[0], book.stamps
-    parts = table.sharding.devices_indices_map(table.shape)
-    rows = stamps.sharding.devices_indices_map(stamps.shape)
     return (
         all(x.sharding.is_equivalent_to(table.sharding, table.ndim) for x in arrays)
-        and all(part[0] == rows[device][0] for device, part in parts.items())
+        and _have_the_same_rows(table.sharding, stamps.sharding, table.shape)
         and all(x.is_fully_replicated for x in book.ledger)
     )
+
+
+@lru_cache(256)  # Every step asks, and the answer takes a look at every device.
+def _have_the_same_rows(of_table: Any, of_stamps: Any, shape: tuple[int, ...]) -> bool:
+    """Whether these shardings give each device the stamps of its rows of a table, and no others."""
+    parts, rows = of_table.devices_indices_map(shape), of_stamps.devices_indices_map(shape[:1])
+    return all(part[0] == rows[device][0] for device, part in parts.items())
 
 
 @contextmanager
@@ -180,15 +200,20 @@ def new_book(layout: Layout, table: Any, is_abstract: bool = False) -> Book:
     """
     like = jax.ShapeDtypeStruct(table.shape, jax.typeof(table).dtype)
     sharding = getattr(table, "sharding", None) if getattr(table, "committed", True) else None
-    make = _book_maker(layout, like, sharding)
+    make = _book_maker(layout, like, *_book_shardings(sharding))
     return make.eval_shape() if is_abstract else make()
 
 
+def _book_shardings(of_table: Any) -> tuple[Any, Any]:
+    """The sharding of a table's stamps, and that of the rest of its book."""
+    if not isinstance(of_table, NamedSharding):
+        return of_table, of_table
+    row_axes = of_table.spec[0] if of_table.spec else None
+    by_rows = PartitionSpec(row_axes) if row_axes else PartitionSpec()
+    return of_table.update(spec=by_rows), of_table.update(spec=PartitionSpec())
+
+
 @lru_cache(256)
-def _book_maker(layout: Layout, table: jax.ShapeDtypeStruct, sharding: Any) -> Any:
-    by_rows = everywhere = sharding
-    if isinstance(sharding, NamedSharding):
-        by_rows = sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:1]))
-        everywhere = sharding.update(spec=PartitionSpec())
+def _book_maker(layout: Layout, table: jax.ShapeDtypeStruct, by_rows: Any, everywhere: Any) -> Any:
     shardings = Book(by_rows, everywhere, everywhere)
     return jax.jit(lambda: ledger.new_book(layout, [table]), out_shardings=shardings)

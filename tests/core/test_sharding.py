@@ -1,9 +1,5 @@
 """Tables split by rows over a mesh, in one process and in two."""
 
-import socket
-import subprocess
-import sys
-
 import cases
 import chex
 import jax
@@ -106,14 +102,4 @@ def test_rows_under_shard_map():
 
 @pytest.mark.slow
 def test_two_processes():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    command = [sys.executable, sharded.__file__, address]
-    processes = [subprocess.Popen([*command, i], stdout=subprocess.PIPE, text=True) for i in "01"]
-    try:
-        outputs = [process.communicate(timeout=180)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-            process.communicate()
-    assert all("checked on 4 devices in 2 processes" in output for output in outputs)
+    sharded.in_two_processes(sharded.check_both_kinds_of_axes)

@@ -1,6 +1,10 @@
 """A run with the table and the batch split over every device. As a script, one process of two."""
 
+import inspect
 import re
+import runpy
+import socket
+import subprocess
 import sys
 from functools import partial
 
@@ -85,14 +89,33 @@ def make_mesh(kind):
     return jax.make_mesh((4,), ("rows",), (AxisType[kind],), devices=jax.devices()[:4])
 
 
-if __name__ == "__main__":
-    address, process = sys.argv[1], int(sys.argv[2])
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.distributed.initialize(
-        address, 2, process, cluster_detection_method="deactivate", coordinator_bind_address=address
-    )
+def check_both_kinds_of_axes():
     for kind in "Auto", "Explicit":
         check_rows(make_mesh(kind))
         check_sparse(make_mesh(kind))
+
+
+def in_two_processes(check, *arguments):
+    """Calls a module's function with these strings in two processes that share four devices."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    call = inspect.getfile(check), check.__name__, *arguments
+    commands = [[sys.executable, __file__, address, number, *call] for number in "01"]
+    processes = [subprocess.Popen(x, stdout=subprocess.PIPE, text=True) for x in commands]
+    try:
+        outputs = [process.communicate(timeout=400)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate()
+    assert all("checked on 4 devices in 2 processes" in output for output in outputs)
+
+
+if __name__ == "__main__":
+    address, process, module, name, *arguments = sys.argv[1:]
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+    jax.distributed.initialize(address, 2, int(process), **options)
+    runpy.run_path(module)[name](*arguments)
     print(f"checked on {jax.device_count()} devices in {jax.process_count()} processes")
