@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from . import _upgrade, raw_ops
 from ._from_tensorflow import from_keras_config, from_tensorflow
 from ._function import function
-from ._jit import jit, jit_keras
+from ._jit import explain, jit, jit_keras
 from ._optimizers.adadelta import AdadeltaState, adadelta, apply_adadelta, sparse_apply_adadelta
 from ._optimizers.adagrad import (
     AdagradState,
@@ -147,6 +147,7 @@ __all__ = [
     "assign_sub",
     "cosine_sign_decay",
     "count_up_to",
+    "explain",
     "from_keras_config",
     "from_tensorflow",
     "ftrl",

@@ -1,31 +1,60 @@
 """Flattens a jaxpr. This is the one place that knows how the versions of JAX differ."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
 
 import jax
+from jax import lax
 from jax.experimental import hijax
-from jax.extend import core
+from jax.extend import core, source_info_util
 from jax.interpreters import xla
 
-Var: TypeAlias = Any
-"""A variable of a jaxpr. To JAX's types, an operand may also be a literal."""
+T = TypeVar("T")
 
-Equation: TypeAlias = core.JaxprEqn
+
+class Var(Protocol):
+    """A variable of a jaxpr."""
+
+    aval: Any
+
+    def __hash__(self) -> int: ...
+
+
+class Equation(Protocol):
+    """An equation of a jaxpr. In a `Flat`, none of its operands is a literal."""
+
+    primitive: core.Primitive
+    params: dict[str, Any]
+    invars: list[Var]
+    outvars: list[Var]
+    effects: Any
+    source_info: Any
+    ctx: Any
+
+    def replace(self, **changes: Any) -> "Equation": ...
+
 
 # The primitives that only call a jaxpr, each with the parameter that holds it.
 _CALLS = {
     **dict.fromkeys(("jit", "remat2", "checkpoint", "native"), "jaxpr"),
-    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "closed_call"), "call_jaxpr"),
+    **dict.fromkeys(
+        ("custom_jvp_call", "custom_vjp_call", "closed_call", "eval_jaxpr"), "call_jaxpr"
+    ),
 }
 
 
-def shape(var: Any) -> tuple[int, ...]:
+def new_var(aval: Any) -> Var:
+    return core.Var(aval)
+
+
+def shape(var: Var) -> tuple[int, ...]:
     """The shape of a variable. A token has none, and counts as a scalar."""
     return getattr(var.aval, "shape", ())
 
 
-def dtype(var: Any) -> Any:
+def dtype(var: Var) -> Any:
     return var.aval.dtype
 
 
@@ -40,6 +69,19 @@ def evaluate(jaxpr: Any, *operands: Any, constants: Sequence[Any] | None = None)
     """The results of a jaxpr, with its own constants or with others."""
     inner, own = opened(jaxpr)
     return jax.core.eval_jaxpr(inner, own if constants is None else constants, *operands)
+
+
+def jaxpr_of(function: Callable[..., Any], operands: Sequence[Var]) -> Any:
+    """The jaxpr of a function of values like these."""
+    return jax.make_jaxpr(function)(*(x.aval for x in operands))
+
+
+def without_hijax(jaxpr: Any) -> Any:
+    """A jaxpr of arrays with HiJAX's primitives expanded, as JAX's upgrade flags make them."""
+    inner = opened(jaxpr)[0]
+    if not inner.is_high or any(x.aval.is_high for x in (*inner.invars, *inner.outvars)):
+        return jaxpr
+    return jax.jit(partial(evaluate, jaxpr)).trace(*jaxpr.in_avals).lojax.jaxpr
 
 
 def is_plain(jaxpr: Any) -> bool:
@@ -69,12 +111,91 @@ def nested(equations: Iterable[Equation]) -> Iterator[Equation]:
             yield from nested(jaxpr.eqns)
 
 
-def scan_counts(equation: Equation) -> tuple[int, int]:
-    """How many of a scan's operands are constant, and how many after those are carried."""
-    if "num_carry" in equation.params:
-        return equation.params["num_consts"], equation.params["num_carry"]
-    constant, carried, _ = equation.params["ft_in"].unpack()
-    return len(constant), len(carried)
+def source_lines(equation: Equation) -> list[str]:
+    """The lines of code that were running when an equation was traced, innermost first."""
+    return source_info_util.summarize(equation.source_info, 100).splitlines()[::-1]
+
+
+def is_differentiated(equation: Equation) -> bool:
+    """Whether an equation was traced under `grad`, or is part of a derivative."""
+    return "jvp(" in str(equation.source_info.name_stack)
+
+
+def branches_that_may_run(equation: Equation) -> list[Any]:
+    """The `inner_jaxprs`, and of a `platform_dependent` only that for JAX's default platform."""
+    platforms = equation.params.get("branches_platforms")
+    if not platforms:
+        return inner_jaxprs(equation)
+    here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+    pairs = zip(equation.params["branches"], platforms, strict=True)
+    return [branch for branch, own in pairs if own is None or here in own][:1]
+
+
+@dataclass(frozen=True)
+class LoopParts(Generic[T]):
+    """A `scan` or a `while_loop`, with its operands, or whatever stands for them, sorted by role.
+
+    Attributes:
+        constants: What the body reads, and is the same in every round.
+        starts: The first value of all that is carried.
+        stacked: The arrays of which each round of a `scan` gets a slice.
+        test_constants: What only the condition of a `while_loop` reads.
+    """
+
+    equation: Equation
+    constants: list[T]
+    starts: list[T]
+    stacked: list[T]
+    test_constants: list[T]
+
+    @property
+    def body(self) -> Any:
+        """The jaxpr from the constants, what is carried and the slices to a round's results."""
+        return self.equation.params["body_jaxpr" if self.test else "jaxpr"]
+
+    @property
+    def test(self) -> Any:
+        """A `while_loop`'s jaxpr from its `test_constants` and what is carried, or None."""
+        return self.equation.params.get("cond_jaxpr")
+
+    @property
+    def rounds(self) -> int | None:
+        """The number of rounds, if it is known before the program runs."""
+        length = self.equation.params.get("length")
+        return None if length is None or jax.export.is_symbolic_dim(length) else length
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether it is a `while_loop` under `vmap`, whose items each stop in their own time."""
+        return bool(self.test and self.test.out_avals[0].shape)
+
+    def run(
+        self, step: Callable[[Any, Any], Any], start: Any, stacked: Any, goes_on: Callable[..., Any]
+    ) -> tuple[Any, Any]:
+        """Loops in the same way over `step`, which is like the function of a `lax.scan`.
+
+        A `while_loop` asks `goes_on` of what is carried, and stacks None.
+        """
+        if self.test:
+            return lax.while_loop(goes_on, lambda carry: step(carry, [])[0], start), None
+        options = {x: self.equation.params[x] for x in ("length", "reverse", "unroll")}
+        return lax.scan(step, start, stacked, **options)
+
+
+def loop_parts(equation: Equation, operands: Sequence[T]) -> LoopParts[T] | None:
+    """The parts of an equation with these operands, if it is a loop."""
+    name, params, given = equation.primitive.name, equation.params, list(operands)
+    if name == "while":
+        first, last = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return LoopParts(equation, given[first:last], given[last:], [], given[:first])
+    if name != "scan":
+        return None
+    if "num_carry" in params:
+        constant, carried = params["num_consts"], params["num_carry"]
+    else:
+        constant, carried, _ = map(len, params["ft_in"].unpack())
+    last = constant + carried
+    return LoopParts(equation, given[:constant], given[constant:last], given[last:], [])
 
 
 def bind(equation: Equation, *operands: Any, **changes: Any) -> list[Any]:
@@ -98,7 +219,7 @@ def accept_as_array(
     xla.canonicalize_dtype_handlers[kind] = value_of
 
 
-def reachable(starts: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> list[Any]:
+def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> list[T]:
     """`starts`, and all that can be reached from them, nearest first."""
     found = list(dict.fromkeys(starts))
     seen = set(found)
@@ -111,7 +232,7 @@ def reachable(starts: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]])
 
 
 class Flat:
-    """A jaxpr as one list of equations, with no literals and no dead code.
+    """A jaxpr as one list of equations, with no literals and, by default, no dead code.
 
     `expand` gives the jaxpr that takes the place of an equation, or None to keep the equation.
     The first inputs may be `given` as variables of another `Flat`.
@@ -124,25 +245,31 @@ class Flat:
     """
 
     def __init__(
-        self, jaxpr: Any, expand: Callable[[Equation], Any] = body, given: Sequence[Var] = ()
+        self,
+        jaxpr: Any,
+        expand: Callable[[Equation], Any] = body,
+        given: Sequence[Var] = (),
+        keeps_dead_code: bool = False,
     ) -> None:
         self.callers: dict[Var, tuple[Equation, ...]] = {}
         self._info = opened(jaxpr)[0].debug_info.with_unknown_names()
         self.constants: dict[Var, Any] = {}
         self.equations: list[Equation] = []
-        self.inputs = [*given, *(core.Var(x.aval) for x in opened(jaxpr)[0].invars[len(given) :])]
+        self.inputs = [*given, *(new_var(x.aval) for x in opened(jaxpr)[0].invars[len(given) :])]
         self.outputs = self._inline(jaxpr, self.inputs, expand)
-        self.equations = _live(self.equations, self.outputs)
+        if not keeps_dead_code:
+            self.equations = _live(self.equations, self.outputs)
         self.maker = {x: equation for equation in self.equations for x in equation.outvars}
         self.position = {x: i for i, x in enumerate(self.maker)}
 
-    def operands(self, var: Var) -> Sequence[Any]:
+    def operands(self, var: Var) -> Sequence[Var]:
         return self.maker[var].invars if var in self.maker else ()
 
     def function(self, equations: list[Equation]) -> Callable[..., Any]:
         """From the inputs to the outputs, by way of these `equations`."""
         inputs = [*self.constants, *self.inputs]
-        jaxpr = core.Jaxpr([], inputs, self.outputs, equations, debug_info=self._info)
+        make: Any = core.Jaxpr  # To JAX's types, our protocols are not its classes.
+        jaxpr = make([], inputs, self.outputs, equations, debug_info=self._info)
         return lambda *operands: evaluate(jaxpr, *self.constants.values(), *operands)
 
     def _inline(
@@ -157,7 +284,7 @@ class Flat:
             return self._constant(x, x.val) if isinstance(x, core.Literal) else names[x]
 
         for old in jaxpr.eqns:
-            operands, results = [*map(read, old.invars)], [core.Var(x.aval) for x in old.outvars]
+            operands, results = [*map(read, old.invars)], [new_var(x.aval) for x in old.outvars]
             equation = old.replace(invars=operands, outvars=results)
             if (inner := expand(equation)) is None:
                 self.equations.append(equation)
@@ -168,12 +295,12 @@ class Flat:
         return [read(x) for x in jaxpr.outvars]
 
     def _constant(self, like: Any, value: Any) -> Var:
-        self.constants[var := core.Var(like.aval)] = value
+        self.constants[var := new_var(like.aval)] = value
         return var
 
 
 def _live(equations: Sequence[Equation], outputs: Iterable[Var]) -> list[Equation]:
-    needed: set[Any] = set(outputs)
+    needed = set(outputs)
     live = []
     for equation in reversed(equations):
         if equation.effects or not needed.isdisjoint(equation.outvars):

@@ -36,20 +36,20 @@ def _equation(old: _jaxpr.Equation) -> _jaxpr.Equation:
     if old.primitive.name != "while" or not params["cond_jaxpr"].effects:
         return old if _same(params.values(), old.params.values()) else old.replace(params=params)
     test, body = (core.jaxpr_as_fun(params[x]) for x in ("cond_jaxpr", "body_jaxpr"))
-    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     inputs = {id(x): x for x in old.invars}  # `jit` refuses to take one reference twice.
 
     def loop(*values: Any) -> Any:
         given = dict(zip(inputs, values, strict=True))
-        operands = [given[id(x)] for x in old.invars]
+        parts = _jaxpr.loop_parts(old, [given[id(x)] for x in old.invars])
+        assert parts
 
         def tested(carry: Any) -> Any:
-            return test(*operands[:first], *carry)[0], carry
+            return test(*parts.test_constants, *carry)[0], carry
 
         def step(state: Any) -> Any:
-            return tested(body(*operands[first:second], *state[1]))
+            return tested(body(*parts.constants, *state[1]))
 
-        return jax.lax.while_loop(lambda state: state[0], step, tested(operands[second:]))[1]
+        return jax.lax.while_loop(lambda state: state[0], step, tested(parts.starts))[1]
 
     with old.ctx.manager:
         (call,) = jax.make_jaxpr(jax.jit(loop))(*(x.aval for x in inputs.values())).eqns

@@ -9,7 +9,7 @@ import jax
 from jax import lax
 from jax.extend import core, source_info_util
 
-from .._jaxpr import Equation, bind, opened, scan_counts
+from .._jaxpr import Equation, bind, loop_parts, opened
 from .._ref.cell import SCOPE
 
 
@@ -87,24 +87,19 @@ def _apply(equation: Equation, operands: list[Any]) -> Sequence[Any]:
         return [x.value for x in boxes], results
 
     values = [x.value for x in boxes]
-    if name == "scan":
-        fixed, carried = scan_counts(equation)
+    loop = loop_parts(equation, operands)
+    if loop and _Box not in map(type, loop.test_constants):
+        count = len(loop.starts)
 
         def step(carry: Any, parts: Any) -> Any:
-            values, results = call(params["jaxpr"], operands[:fixed], carry[0], carry[1] + parts)
-            return (values, results[:carried]), results[carried:]
+            values, results = call(loop.body, loop.constants, carry[0], carry[1] + parts)
+            return (values, results[:count]), results[count:]
 
-        start, parts = (values, operands[fixed:][:carried]), operands[fixed + carried :]
-        options = {x: params[x] for x in ("length", "reverse", "unroll")}
-        (values, results), stacks = lax.scan(step, start, parts, **options)
-        results += stacks
-    elif name == "while" and _Box not in map(type, operands[: params["cond_nconsts"]]):
-        first, last = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        values, results = lax.while_loop(
-            lambda carry: _run(params["cond_jaxpr"], *operands[:first], *carry[1])[0],
-            lambda carry: call(params["body_jaxpr"], operands[first:last], *carry),
-            (values, operands[last:]),
-        )
+        def goes_on(carry: Any) -> Any:
+            return _run(loop.test, *loop.test_constants, *carry[1])[0]
+
+        (values, results), stacks = loop.run(step, (values, loop.starts), loop.stacked, goes_on)
+        results += stacks or []
     elif name == "cond" and not params.get("branches_platforms"):
         branches = [partial(call, x, operands[1:]) for x in params["branches"]]
         values, results = lax.switch(operands[0], branches, values, [])

@@ -2,14 +2,16 @@
 
 jitted     the decorator: splits a call's arguments, and finds their trace
 traces     one trace of the function, and which of its programs fits a call's arrays
-programs   a planned step, compiled so that its tables are written in place
+compiled   an interpreted step, compiled so that its tables are written in place
 backlog    the arrays that are behind together, with what their rows still owe
 deferred   the `jax.Array` that stands for one of those, and is up to date whenever it is read
 advice     the warnings about donation and frequent reads
 keras      `jit_keras`
+explaining `explain`
 """
 
+from .explaining import explain
 from .jitted import jit
 from .keras import jit_keras
 
-__all__ = ["jit", "jit_keras"]
+__all__ = ["explain", "jit", "jit_keras"]

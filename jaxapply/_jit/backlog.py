@@ -14,9 +14,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .._calls.atomic import Atomic
 from .._core.rounding import Seed
-from .._sparse import ledger
-from .._sparse.layout import Layout
-from .._sparse.ledger import Book
+from .._sparse.ledger.basis import RecurrenceBasis
+from .._sparse.ledger.entries import Ledger, new_ledger
+from .._sparse.ledger.sweep import swept
 from .advice import PassCounter
 
 
@@ -37,29 +37,29 @@ class Backlog:
     """Arrays that fall behind together. Nothing else holds their buffers until they are settled.
 
     Attributes:
-        layout: Which terms their missed steps are made of.
-        book: How far behind each row is, or None once they have been settled in place.
+        basis: Which terms their missed steps are made of.
+        ledger: How far behind each row is, or None once they have been settled in place.
         lock: Held to use the stored arrays or to replace them.
     """
 
     def __init__(
         self,
-        layout: Layout,
+        basis: RecurrenceBasis,
         arrays: Sequence[Array],
-        book: Book,
+        ledger: Ledger,
         seed: Seed | None,
         counter: PassCounter,
     ) -> None:
-        self.layout, self.holders = layout, [Holder(x) for x in arrays]
-        self.book: Book | None = _split_like(arrays[0], book)
+        self.basis, self.holders = basis, [Holder(x) for x in arrays]
+        self.ledger: Ledger | None = _split_like(arrays[0], ledger)
         self.lock = RLock()
         self._seed, self._counter = seed, counter
 
     def settle_if_scattered(self) -> None:
         """Settles now, while all processes are here, if one could not do so alone later."""
-        arrays, book = self.arrays(), self.book
-        if book and not arrays[0].is_fully_addressable and not _are_split_alike(arrays, book):
-            self._settle_in_place(book)
+        arrays, ledger = self.arrays(), self.ledger
+        if ledger and not arrays[0].is_fully_addressable and not _are_split_alike(arrays, ledger):
+            self._settle_in_place(ledger)
             self._counter.count_pass(is_read=False)
 
     def guard(self) -> Atomic:
@@ -85,26 +85,26 @@ class Backlog:
     def settle(self, is_read: bool) -> None:
         """Gives every holder its `settled` array, in one pass, unless that has been done."""
         with self.guard():
-            if self.book is None or self.holders[0].settled is not None:
+            if self.ledger is None or self.holders[0].settled is not None:
                 return
             if self.holders[0].stored.is_fully_addressable:
-                self._settle_in_place(self.book)
+                self._settle_in_place(self.ledger)
             else:
-                self._settle_own_shards(self.book)
+                self._settle_own_shards(self.ledger)
         self._counter.count_pass(is_read)
 
-    def _settle_in_place(self, book: Book) -> None:
+    def _settle_in_place(self, ledger: Ledger) -> None:
         arrays = self.arrays()
-        overwritten = [*arrays, book.stamps]
+        overwritten = [*arrays, ledger.stamps]
         shardings = tuple(x.sharding if x.committed else None for x in overwritten)
-        with _default_settings(book):
-            settle = _in_place(self.layout, shardings)
-            *settled, _ = settle(overwritten, book.age, book.ledger, self._seed)
+        with _default_settings(ledger):
+            settle = _in_place(self.basis, shardings)
+            *settled, _ = settle(overwritten, ledger.age, ledger.vectors, self._seed)
         for holder, array in zip(self.holders, settled, strict=True):
             holder.stored = holder.settled = array
-        self.book, self.holders = None, []
+        self.ledger, self.holders = None, []
 
-    def _settle_own_shards(self, book: Book) -> None:
+    def _settle_own_shards(self, ledger: Ledger) -> None:
         """Settles copies, device by device, and leaves the backlog as it is.
 
         One process may read its shards alone, as a checkpointer does. It must not wait for the
@@ -112,10 +112,10 @@ class Backlog:
         """
         arrays, settled_shards = self.arrays(), []
         for shard in arrays[0].addressable_shards:
-            parts = jax.tree.map(partial(_shard_on, shard.device), (arrays, book, self._seed))
+            parts = jax.tree.map(partial(_shard_on, shard.device), (arrays, ledger, self._seed))
             first_row = np.int32(shard.index[0].start or 0)
-            with _default_settings(book):
-                settled_shards.append(_settled(self.layout, *parts, first_row)[0])
+            with _default_settings(ledger):
+                settled_shards.append(_settled(self.basis, *parts, first_row)[0])
         for holder, *shards in zip(self.holders, *settled_shards, strict=True):
             like = holder.stored
             holder.settled = jax.make_array_from_single_device_arrays(
@@ -123,31 +123,31 @@ class Backlog:
             )
 
 
-def _split_like(table: Array, book: Book) -> Book:
-    """The book, with its stamps split as the table's rows are if each device had them all.
+def _split_like(table: Array, ledger: Ledger) -> Ledger:
+    """The ledger, with its stamps split as the table's rows are if each device had them all.
 
     That is so after a step that splits a table, as `in_shardings` does with one from the host.
     """
     sharding = table.sharding
-    if sharding.is_fully_replicated or not book.stamps.is_fully_replicated:
-        return book
-    by_rows, _ = _book_shardings(sharding)
+    if sharding.is_fully_replicated or not ledger.stamps.is_fully_replicated:
+        return ledger
+    by_rows, _ = _ledger_shardings(sharding)
     if by_rows.is_fully_replicated:
-        return book
-    return book._replace(stamps=jax.device_put(book.stamps, by_rows))
+        return ledger
+    return ledger._replace(stamps=jax.device_put(ledger.stamps, by_rows))
 
 
 def _shard_on(device: Any, array: Array) -> Array:
     return next(x.data for x in array.addressable_shards if x.device == device)
 
 
-def _are_split_alike(arrays: Sequence[Array], book: Book) -> bool:
+def _are_split_alike(arrays: Sequence[Array], ledger: Ledger) -> bool:
     """Whether each device has all that it needs to settle its own part of the arrays."""
-    table, stamps = arrays[0], book.stamps
+    table, stamps = arrays[0], ledger.stamps
     return (
         all(x.sharding.is_equivalent_to(table.sharding, table.ndim) for x in arrays)
         and _have_the_same_rows(table.sharding, stamps.sharding, table.shape)
-        and all(x.is_fully_replicated for x in book.ledger)
+        and all(x.is_fully_replicated for x in ledger.vectors)
     )
 
 
@@ -159,9 +159,9 @@ def _have_the_same_rows(of_table: Any, of_stamps: Any, shape: tuple[int, ...]) -
 
 
 @contextmanager
-def _default_settings(book: Book) -> Iterator[None]:
+def _default_settings(ledger: Ledger) -> Iterator[None]:
     """Shuts out the reader's trace, mesh and settings, which have nothing to do with the arrays."""
-    is_double = book.ledger[0].dtype == np.float64
+    is_double = ledger.vectors[0].dtype == np.float64
     with (
         jax.core.eval_context(),
         jax.set_mesh(None),
@@ -175,37 +175,41 @@ def _default_settings(book: Book) -> Iterator[None]:
 
 @partial(jax.jit, static_argnums=0)
 def _settled(
-    layout: Layout, arrays: list[Array], book: Book, seed: Seed | None, first_row: Any = 0
+    basis: RecurrenceBasis,
+    arrays: list[Array],
+    ledger: Ledger,
+    seed: Seed | None,
+    first_row: Any = 0,
 ) -> tuple[list[Array], Array]:
     """The arrays up to date, and their new stamps."""
-    return ledger.swept(layout, arrays, book, book.age > 0, seed, first_row)
+    return swept(basis, arrays, ledger, ledger.age > 0, seed, first_row)
 
 
 @lru_cache(256)
-def _in_place(layout: Layout, shardings: tuple[Any, ...]) -> Any:
+def _in_place(basis: RecurrenceBasis, shardings: tuple[Any, ...]) -> Any:
     """The pass that overwrites the arrays and, last among them, the stamps that it would copy."""
 
-    def settle(overwritten: list[Array], age: Array, entries: Any, seed: Any) -> list[Array]:
+    def settle(overwritten: list[Array], age: Array, vectors: Any, seed: Any) -> list[Array]:
         *arrays, stamps = overwritten
-        arrays, stamps = _settled(layout, arrays, Book(stamps, age, entries), seed)
+        arrays, stamps = _settled(basis, arrays, Ledger(stamps, age, vectors), seed)
         return [*arrays, stamps]
 
     return jax.jit(settle, donate_argnums=0, out_shardings=list(shardings))
 
 
-def new_book(layout: Layout, table: Any, is_abstract: bool = False) -> Book:
-    """The book of a `table` that is up to date, placed as a step would return it.
+def placed_ledger(basis: RecurrenceBasis, table: Any, is_abstract: bool = False) -> Ledger:
+    """The ledger of a `table` that is up to date, placed as a step would return it.
 
     The step then runs the same compiled program whether or not its tables are behind.
     """
     like = jax.ShapeDtypeStruct(table.shape, jax.typeof(table).dtype)
     sharding = getattr(table, "sharding", None) if getattr(table, "committed", True) else None
-    make = _book_maker(layout, like, *_book_shardings(sharding))
+    make = _ledger_maker(basis, like, *_ledger_shardings(sharding))
     return make.eval_shape() if is_abstract else make()
 
 
-def _book_shardings(of_table: Any) -> tuple[Any, Any]:
-    """The sharding of a table's stamps, and that of the rest of its book."""
+def _ledger_shardings(of_table: Any) -> tuple[Any, Any]:
+    """The sharding of a table's stamps, and that of the rest of its ledger."""
     if not isinstance(of_table, NamedSharding):
         return of_table, of_table
     row_axes = of_table.spec[0] if of_table.spec else None
@@ -214,6 +218,8 @@ def _book_shardings(of_table: Any) -> tuple[Any, Any]:
 
 
 @lru_cache(256)
-def _book_maker(layout: Layout, table: jax.ShapeDtypeStruct, by_rows: Any, everywhere: Any) -> Any:
-    shardings = Book(by_rows, everywhere, everywhere)
-    return jax.jit(lambda: ledger.new_book(layout, [table]), out_shardings=shardings)
+def _ledger_maker(
+    basis: RecurrenceBasis, table: jax.ShapeDtypeStruct, by_rows: Any, everywhere: Any
+) -> Any:
+    shardings = Ledger(by_rows, everywhere, everywhere)
+    return jax.jit(lambda: new_ledger(basis, [table]), out_shardings=shardings)

@@ -40,7 +40,7 @@ class Deferred(Array):
 
     def is_behind(self) -> bool:
         """Whether a step can go on from its backlog."""
-        return self.backlog.book is not None
+        return self.backlog.ledger is not None
 
     def stored(self) -> Array:
         """An array with this one's type and placement, whose values must not be used."""

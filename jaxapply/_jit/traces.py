@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,12 +15,16 @@ from .._calls.leaves import argument_of, name_of, traced_by_jit
 from .._calls.options import Arguments, Options
 from .._jaxpr import evaluate, opened
 from .._native import eager
-from .._sparse import decorator
+from .._sparse import report
+from .._sparse.decorator import on_rows
+from .._sparse.interpreter import interpret, only_looked_up
+from .._sparse.planning import Goal
+from .._sparse.tracing import is_nested, traced
 from .._trees import Skeleton, split_leaves
 from .advice import Adviser, PassCounter, not_donated
 from .backlog import Backlog
+from .compiled import CompiledStep, FlatStep, behind_by
 from .deferred import Deferred, stored
-from .programs import FlatStep, Program
 
 _TRANSIT: ContextVar[nnx.Transit] = ContextVar("transit")
 """The NNX objects of the call that is looking for its trace."""
@@ -97,8 +102,8 @@ class Trace:
             rewritten.update(i for i, x in enumerate(arrays) if transit.has_rewritten(x))
             return results
 
-        self._is_nested = decorator.is_nested()
-        jaxpr, operands = decorator.traced(flat, arrays)
+        self._is_nested = is_nested()
+        jaxpr, operands = traced(flat, arrays)
         written_back = self.outcome.spread((True, False))
         out_shardings = self.outcome.spread((None, options.out_shardings))
         returned = {k: i for k, i in returned.items() if out_shardings[k] is None}
@@ -114,7 +119,9 @@ class Trace:
             options=options.others,
         )
         self.result_types = [_struct(x.aval) for x in opened(jaxpr)[0].outvars]
-        self._programs: dict[frozenset[int], Program] = {}
+        self._readable: dict[frozenset[int], frozenset[int]] = {}
+        self._readers: dict[Any, CompiledStep] = {}
+        self._has_advised = False
 
     @cached_property
     def names(self) -> list[str]:
@@ -126,18 +133,29 @@ class Trace:
         """The arrays of the outcome."""
         if not eager():
             return self._inside_a_trace(*arrays)
-        while True:
-            program, arrays = self._fitting(arrays)
-            backlogs = {x.backlog for x in arrays if type(x) is Deferred}
-            if not backlogs:
-                return program.run(arrays, self._counters)
-            with Atomic(sorted((x.lock for x in backlogs), key=id)):
-                if all(x.book is not None for x in backlogs):  # Or another thread has just read.
-                    return program.run(arrays, self._counters)
+        self._advise()
+        if Deferred not in map(type, arrays):
+            return self._plain.run(arrays, self._counters)
+        with _guard(arrays):
+            compiled, unfit = self._fitting(arrays)
+            if not unfit:
+                return compiled.run(arrays, self._counters)
+        # How results were paired with arguments affects speed alone: any other mix is settled.
+        return self.run(
+            [x.settled(is_read=False) if i in unfit else x for i, x in enumerate(arrays)]
+        )
 
     def lower(self, arrays: list[Any]) -> jax.stages.Lowered:
-        program = self._program(self._only_read(arrays))
-        return program.lower(arrays)
+        """The program that `run` would use. It settles nothing."""
+        self._advise()
+        with _guard(arrays):
+            compiled, unfit = self._fitting(arrays)
+            if not unfit:
+                return compiled.lower(arrays)
+            return self.lower([stored(x) if i in unfit else x for i, x in enumerate(arrays)])
+
+    def report(self) -> report.Report:
+        return report.report_of(self._plain.interpretation, self.names, self.step.donated)
 
     @cached_property
     def _inside_a_trace(self) -> Callable[..., list[Any]]:
@@ -149,57 +167,64 @@ class Trace:
                 return evaluate(step.jaxpr, *arrays, *step.constants)
             advise = self._signature.adviser.advise
             operands = [*arrays, *step.constants]
-            return decorator.on_rows(step.jaxpr, operands, lambda: self.names, advise)
+            return on_rows(step.jaxpr, operands, lambda: self.names, advise)
 
         donated = [i for i, is_donated in enumerate(step.donated) if is_donated]
         return step.jitted(results, donated, step.in_shardings, step.out_shardings)
 
-    def _fitting(self, arrays: list[Any]) -> tuple[Program, list[Any]]:
-        """The program for these arrays, and the arrays with only what it can take still behind.
+    @cached_property
+    def _goal(self) -> Goal:
+        forwarded = frozenset(self.step.handed_back | self.step.left_in_place)
+        return Goal(may_defer=True, forwarded=forwarded)
 
-        Any other mix is settled here. So how results were paired with arguments affects speed
-        alone, and cannot make a number wrong.
-        """
-        arrays = [x if type(x) is not Deferred or x.is_behind() else _settled(x) for x in arrays]
-        while True:
-            program = self._program(self._only_read(arrays))
-            places: dict[Backlog, dict[int, int]] = defaultdict(dict)
-            for position, x in enumerate(arrays):
-                if type(x) is Deferred:
-                    places[x.backlog][position] = x.member
-            unfit = [own for backlog, own in places.items() if not program.takes(backlog, own)]
-            if not unfit:
-                return program, arrays
-            for position in (x for own in unfit for x in own):
-                arrays[position] = _settled(arrays[position])
+    @cached_property
+    def _plain(self) -> CompiledStep:
+        """The program for arrays that are up to date, apart from those that it steps."""
+        return CompiledStep(self.step, interpret(self.step.jaxpr, self._goal), frozenset())
 
-    def _only_read(self, arrays: list[Any]) -> frozenset[int]:
-        """The positions of the arrays that are behind, and that this step does not move on."""
-        stepped = self._program(frozenset()).stepped
-        deferred = (i for i, x in enumerate(arrays) if type(x) is Deferred and x.is_behind())
-        return frozenset(deferred) - stepped
+    def _fitting(self, arrays: list[Any]) -> tuple[CompiledStep, set[int]]:
+        """The program for these arrays, and where they have a `Deferred` that it cannot take."""
+        members: dict[Backlog, dict[int, int]] = defaultdict(dict)
+        for position, x in enumerate(arrays):
+            if type(x) is Deferred:
+                members[x.backlog][position] = x.member
+        behind = {i for backlog, own in members.items() if backlog.ledger for i in own}
+        compiled = self._reading(frozenset(behind - self._plain.stepped), arrays)
+        unfit = (own for x, own in members.items() if not (x.ledger and compiled.takes(x, own)))
+        return compiled, {position for own in unfit for position in own}
 
-    def _program(self, behind: frozenset[int]) -> Program:
-        """The program that reads as many as it can of these arrays while they are `behind`."""
-        if behind not in self._programs:
-            program = Program(self.step, behind)
-            if not behind:
-                self._advise(program)
-            elif program.read_behind != behind:
-                program = self._program(program.read_behind)
-            self._programs[behind] = program
-        return self._programs[behind]
+    def _reading(self, positions: frozenset[int], arrays: list[Any]) -> CompiledStep:
+        """The program that looks up as many as it can of these arrays while they are behind."""
+        if positions and positions not in self._readable:
+            goal = replace(self._goal, behind=positions)
+            self._readable[positions] = only_looked_up(self.step.jaxpr, goal)
+        positions = self._readable.get(positions, frozenset())
+        if not positions:
+            return self._plain
+        types = {i: jax.tree.map(jax.typeof, behind_by(arrays[i])) for i in sorted(positions)}
+        key = tuple(types.items())
+        if key not in self._readers:
+            interpretation = interpret(
+                self.step.jaxpr, replace(self._goal, behind=positions), types
+            )
+            reader = CompiledStep(self.step, interpretation, positions)
+            self._readers[key] = self._plain if interpretation.failure else reader
+        return self._readers[key]
 
-    def _advise(self, program: Program) -> None:
+    def _advise(self) -> None:
+        """Warns of what makes the step slow, before anything is donated."""
+        if self._has_advised:
+            return
         adviser = self._signature.adviser
-        if text := program.dense_tables(self.names):
+        if text := report.dense_tables(self._plain.interpretation, self.names):
             adviser.advise(text)
-        if copied := program.copied_tables():
+        if copied := self._plain.copied_tables():
             paths = self._signature.skeleton.paths()
             donated = (i for i, is_donated in enumerate(self.step.donated) if is_donated)
             arguments = [argument_of(paths[i]) for i in (*copied, *donated)]
             text = not_donated([self.names[i] for i in copied], arguments)
             adviser.advise(text, kind="donation")
+        self._has_advised = True
 
     @cached_property
     def _counters(self) -> list[PassCounter]:
@@ -215,8 +240,10 @@ def _returned_once(arrays: Sequence[Any], results: Sequence[Any]) -> dict[int, i
     return {k: position[x] for k, x in once if x in position}
 
 
-def _settled(x: Any) -> Any:
-    return x.settled(is_read=False) if type(x) is Deferred else x
+def _guard(arrays: list[Any]) -> Atomic:
+    """A block in which nothing else settles these arrays. Locks in one order cannot deadlock."""
+    backlogs = {x.backlog for x in arrays if type(x) is Deferred}
+    return Atomic(sorted((x.lock for x in backlogs), key=id))
 
 
 def _struct(aval: Any) -> jax.ShapeDtypeStruct:

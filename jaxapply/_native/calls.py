@@ -136,9 +136,9 @@ class LoopCall:
         else:
             name = loops.rows(program, "all") if self.by_rows else loops.dense(program)
         aliases = tuple((i + bool(self.ids), j) for i, j in self.aliases.items())
-        listed = [x for x in self.totals.values() if x.places]
+        listed = [(x.places, x.operand) for x in self.totals.values() if x.places]
         return [
-            *(_call(hashing.lists(), [x.places], [x.operand]) for x in listed),
+            *(_call(hashing.lists(), [places], [operand]) for places, operand in listed),
             _call(name, [*self.operands, *earlier], self.results, aliases),
         ]
 

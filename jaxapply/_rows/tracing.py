@@ -1,6 +1,7 @@
 """Shows `_sparse` the dense step of an optimizer, whose gradients have a few rows each."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,10 +12,16 @@ from jax.tree_util import keystr
 from .._core import checks
 from .._core.indexing import apart, by_columns, written
 from .._core.types import Tree
+from .._jaxpr import without_hijax
 from .._sparse import report
-from .._sparse.decorator import traced
-from .._sparse.graph import Graph
-from .._sparse.tall import Obstacle
+from .._sparse.analysis import analysed
+from .._sparse.diagnosis import diagnosed
+from .._sparse.inlining import inlined
+from .._sparse.planning import Goal, RowPlan, planned
+from .._sparse.tracing import traced
+from .._trees import Skeleton, split
+
+OP = "update_rows"
 
 
 def spread(table: Array, ids: Array, rows: Array) -> Array:
@@ -24,21 +31,28 @@ def spread(table: Array, ids: Array, rows: Array) -> Array:
     return written(zeros, index, by_columns(rows, table), "add", unique_indices=True)
 
 
-def graph_of(
-    op: str, step: Callable[..., Any], old: tuple[Tree, Any], heights: Collection[int]
-) -> tuple[Any, list[Any], Graph]:
-    """The jaxpr, arguments and graph of a `step` from the `old` parameters and state to the new.
+def arrays_of(tree: Tree) -> tuple[list[Any], Skeleton]:
+    """The leaves that JAX can trace, unlike Equinox's functions, and the rest of the tree."""
+    return split(tree, lambda x: hasattr(x, "dtype") or isinstance(x, int | float | complex))
 
-    The leaves of `old` are its first arguments, and the result at each position replaces that leaf.
+
+def traced_step(
+    step: Callable[..., Any], old: tuple[Tree, Any], heights: Collection[int]
+) -> tuple[Any, list[Any]]:
+    """The jaxpr and the operands of a `step` from the `old` parameters and state to the new.
+
+    The arrays of `old` are its first operands, and the result at each position replaces that array.
     Any arrays that the step returns after those two trees become further results.
     """
+    arrays, skeleton = arrays_of(old)
 
     def flat(*arrays: Array) -> list[Array]:
-        params, state, *more = step(*with_arrays(old, arrays))
-        if len(results := _arrays((params, state))) != len(arrays):
+        params, state, *more = step(*skeleton.fill(arrays))
+        results, _ = arrays_of((params, state))
+        if len(results) != len(arrays):
             wanted = "keep the structure of its state (move an `optax.monitor` into your own step)"
             found = f"{jax.tree.structure(old[1])} and then {jax.tree.structure(state)}"
-            raise ValueError(checks.must(op, "tx", wanted, found))
+            raise ValueError(checks.must(OP, "tx", wanted, found))
         owners = {id(x): i for i, x in enumerate(arrays)}
         for i, x in enumerate(arrays):
             if x.ndim and len(x) in heights:
@@ -47,32 +61,23 @@ def graph_of(
                 results[i] = jnp.copy(results[i])
         return results + more
 
-    jaxpr, arguments = traced(flat, _arrays(old))
-    return jaxpr, arguments, Graph(jaxpr, heights)
+    return traced(flat, arrays)
 
 
-def _arrays(tree: Tree) -> list[Any]:
-    """The leaves, with a stand-in for any that JAX cannot trace, such as Equinox's functions."""
-    return [x if _is_array(x) else False for x in jax.tree.leaves(tree)]
+def planned_by_hand(jaxpr: Any, tables: Sequence[int], params: Tree) -> RowPlan:
+    """The plan that runs the tables at these positions on rows, or a refusal that names one.
 
-
-def with_arrays(tree: Tree, arrays: Sequence[Array]) -> Tree:
-    leaves, structure = jax.tree.flatten(tree)
-    pairs = zip(leaves, arrays, strict=True)
-    return jax.tree.unflatten(structure, [new if _is_array(x) else x for x, new in pairs])
-
-
-def _is_array(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") or isinstance(leaf, (int, float, complex))
-
-
-def refusal(op: str, params: Tree, position: int, graph: Graph, obstacle: Obstacle) -> ValueError:
-    """Says why the optimizer cannot run on the rows of the table at `position`, and what to do."""
-    cause, remedy = report.cause(graph, obstacle)
-    if obstacle.kind in ("reads", "makes", "hides"):  # Their usual remedies are for a loss.
-        remedy = (
-            "Give the table another optimizer with `optax.partition`. If the cause is clipping, "
-            "move that to the start of the chain"
-        )
-    name = "params" + keystr(jax.tree.leaves_with_path(params)[position][0])
-    return ValueError(f"{op}: `tx` cannot run on the rows of `{name}`, because {cause}. {remedy}.")
+    Their gradients are the last results of the jaxpr, and the plan has only the others.
+    """
+    graph = inlined(without_hijax(jaxpr), {jaxpr.in_avals[i].shape[0] for i in tables})
+    top, count = graph.top, len(graph.top.outputs) - len(tables)
+    ties = [(top.inputs[i], x) for i, x in zip(tables, top.outputs[count:], strict=True)]
+    graph = replace(graph, top=replace(top, outputs=top.outputs[:count]))
+    analysis = analysed(graph, ties, keeps_idle_rows=False)
+    plan = planned(analysis, Goal(by_hand=tuple(tables)))
+    for i in tables:
+        if obstacle := plan.obstacles.get(analysis.family[top.inputs[i]]):
+            name = "params" + keystr(arrays_of(params)[1].paths()[i])
+            reason = report.why(*diagnosed(analysis, obstacle))
+            raise ValueError(f"{OP}: `tx` cannot run on the rows of `{name}`, because {reason}")
+    return plan

@@ -11,19 +11,15 @@ from jax import Array
 from jax.tree_util import keystr
 
 from .._core import checks
-from .._core.paths import ends_with, leaves_by_path
+from .._core.paths import ends_with, leaves_by_path, path_strings
 from .._core.rounding import check_key
 from .._core.types import Tree, is_none
-from .._jaxpr import evaluate, shape
-from .._sparse.derivative import with_derivative
-from .._sparse.graph import Graph
-from .._sparse.plan import Plan
-from .._sparse.run import run
+from .._jaxpr import evaluate
+from .._sparse.evaluation import run
+from .._sparse.tracing import with_derivative
 from .._step import stepped
 from .select import Rows, selected_from
-from .tracing import graph_of, refusal, spread, with_arrays
-
-_OP = "update_rows"
+from .tracing import OP, arrays_of, planned_by_hand, spread, traced_step
 
 
 def update_rows(
@@ -61,11 +57,9 @@ def update_rows(
         [ 0. -1.  0. -2.  0.]
     """
     _check_rows(rows, params, grads)
-    check_key(_OP, rounding_key)
-    (paths, leaves), origins = (
-        zip(*leaves_by_path(params).items(), strict=True),
-        leaves_by_path(rows.origins),
-    )
+    check_key(OP, rounding_key)
+    origins, (leaves, skeleton) = leaves_by_path(rows.origins), arrays_of(params)
+    paths = [path_strings(x) for x in skeleton.paths()]
     _check_optimizer(opt_state, extra_args, dict(zip(origins, rows.heights, strict=True)))
     moving = origins.keys() & leaves_by_path(grads).keys()
     tables = [i for i, path in enumerate(paths) if path in moving]
@@ -79,46 +73,27 @@ def update_rows(
             raise
         return *new, *(x for path, x in leaves_by_path(full).items() if path in moving)
 
-    heights = {len(leaves[i]) for i in tables}
-    jaxpr, arguments, graph = graph_of(_OP, step, (params, opt_state), heights)
-    inputs, small = graph.top.inputs, jax.tree.leaves(rows.params)
-    plan = _planned(graph, tables, params)
-    readers = [(inputs[i], x) for i in tables for x in selected_from(leaves[i], small[i])]
-    lazy = {i: origins[paths[i]] for i in tables}
+    old = params, opt_state
+    jaxpr, arguments = traced_step(step, old, {len(leaves[i]) for i in tables})
+    plan, (small, _) = planned_by_hand(jaxpr, tables, params), arrays_of(rows.params)
+    top, family = plan.analysis.graph.top, plan.analysis.family
+    readers = [(i, x) for i in tables for x in selected_from(leaves[i], small[i])]
 
     def on_rows(arguments: Any, selections: Any, _: Any) -> list[Array]:
-        return run(
-            plan, arguments, readers=zip([var for var, _ in readers], selections, strict=True)
-        )[0]
+        positions = [i for i, _ in readers]
+        return run(plan, arguments, readers=zip(positions, selections, strict=True)).results
 
-    def dense(arguments: Any, _: Any, lazy: Any) -> list[Array]:
-        new = evaluate(jaxpr, *arguments)[: len(graph.top.outputs)]
-        for (table, ids), (i, var) in product(lazy.items(), enumerate(graph.top.outputs)):
-            if plan.head.get(var) is plan.head[inputs[table]]:
+    def dense(arguments: Any, _: Any, selected: dict[int, Array]) -> list[Array]:
+        new = evaluate(jaxpr, *arguments)[: len(top.outputs)]
+        for (table, ids), (i, var) in product(selected.items(), enumerate(top.outputs)):
+            if family.get(var) is family[top.inputs[table]]:
                 used = spread(new[i], ids, jnp.ones((len(ids), *new[i].shape[1:])))
                 new[i] = jnp.where(used != 0, new[i], arguments[i])
         return new
 
-    new = with_derivative(on_rows, dense, arguments, [x for _, x in readers], lazy)
-    return with_arrays((params, opt_state), new)
-
-
-def _planned(graph: Graph, tables: list[int], params: Tree) -> Plan:
-    """The plan that runs the tables at these positions on rows, or a refusal that names one.
-
-    Their gradients are the last results of the graph, and are taken out of those here.
-    """
-    inputs, outputs = graph.top.inputs, graph.top.outputs
-    ties = [(inputs[i], outputs.pop()) for i in reversed(tables)]
-    kept = {new: old for new, old in zip(outputs, inputs, strict=False) if shape(new) == shape(old)}
-    plan = Plan(graph, kept, ties)
-    for i in tables:
-        if obstacle := plan.obstacle(plan.head[inputs[i]]):
-            raise refusal(_OP, params, i, graph, obstacle)
-    # Any other leaf that is as tall as a table takes its whole step.
-    heads = {plan.head[x[0]] for x in ties}
-    plan.on_rows = {x for x in plan.on_rows if plan.head[x] in heads}
-    return plan
+    selected = {i: origins[paths[i]] for i in tables}
+    new = with_derivative(on_rows, dense, arguments, [x for _, x in readers], selected)
+    return arrays_of(old)[1].fill(new)
 
 
 def _full_gradient(grad: Any, param: Any, origins: Array | None) -> Any:
@@ -129,24 +104,24 @@ def _full_gradient(grad: Any, param: Any, origins: Array | None) -> Any:
 
 def _check_rows(rows: Rows, params: Tree, grads: Tree) -> None:
     if not isinstance(rows, Rows):
-        raise TypeError(checks.must(_OP, "rows", "come from `select_rows`", type(rows).__name__))
-    for path, grad, part in checks.aligned(_OP, "grads", grads, {"rows.params": rows.params})[1]:
+        raise TypeError(checks.must(OP, "rows", "come from `select_rows`", type(rows).__name__))
+    for path, grad, part in checks.aligned(OP, "grads", grads, {"rows.params": rows.params})[1]:
         if grad is not None and np.shape(grad) != (shape := np.shape(part["rows.params"])):
             wanted = f"be the gradient with respect to `rows.params`, of shape {shape}"
-            raise ValueError(checks.must(_OP, "grads" + path, wanted, f"shape {np.shape(grad)}"))
-    _, parts = checks.aligned(_OP, "params", params, {"rows.origins": rows.origins})
+            raise ValueError(checks.must(OP, "grads" + path, wanted, f"shape {np.shape(grad)}"))
+    _, parts = checks.aligned(OP, "params", params, {"rows.origins": rows.origins})
     tables = [(path, x) for path, x, part in parts if jax.tree.leaves(part)]
     for (path, table), height in zip(tables, rows.heights, strict=True):
         if len(table) != height:
             wanted = f"be the full table that `rows` was selected from, with {height} rows"
-            raise ValueError(checks.must(_OP, "params" + path, wanted, f"{len(table)} rows"))
+            raise ValueError(checks.must(OP, "params" + path, wanted, f"{len(table)} rows"))
 
 
 def _check_optimizer(opt_state: Any, extra_args: Any, heights: dict[tuple[str, ...], int]) -> None:
     """Refuses what would be wrong for the tables of these `heights`, though no trace shows it."""
     for name in extra_args.keys() & {"value_fn", "obj_fn", "grad_fn"} if heights else ():
         wanted = "be left out, since the loss of `rows` does not fit the full tables (use `sparse`)"
-        raise ValueError(checks.must(_OP, name, wanted, "a function"))
+        raise ValueError(checks.must(OP, name, wanted, "a function"))
     for path, node in jax.tree.leaves_with_path(opt_state, _spans_steps):
         pairs = product(leaves_by_path(node).items() if _spans_steps(node) else (), heights.items())
         if any(ends_with(own, x) and np.shape(slot)[:1] == (n,) for (own, slot), (x, n) in pairs):
@@ -155,7 +130,7 @@ def _check_optimizer(opt_state: Any, extra_args: Any, heights: dict[tuple[str, .
                 "finish each step in one call, since the next batch has other rows (select once "
                 "for all the micro-batches, or accumulate their gradients under `sparse`)"
             )
-            raise ValueError(checks.must(_OP, name, wanted, found))
+            raise ValueError(checks.must(OP, name, wanted, found))
 
 
 def _spans_steps(node: Any) -> bool:
@@ -170,4 +145,4 @@ def _check_shapes(opt_state: Any, fresh: Any) -> None:
                 f"come from `tx.init(params)` and have shape {shape} (if the table grew, grow its "
                 'state too, as under "Growing a table" in the manual)'
             )
-            raise ValueError(checks.must(_OP, "opt_state" + keystr(path), wanted, np.shape(x)))
+            raise ValueError(checks.must(OP, "opt_state" + keystr(path), wanted, np.shape(x)))

@@ -1,15 +1,24 @@
 """Runs a dense training step on the rows that it uses, by interpreting its jaxpr.
 
-The files, in the order of the work:
+`interpreter` takes a step through these stages. Each takes one value and returns another.
 
-    decorator      traces the step, and warns, with `report` and `messages`
-    graph          flattens the jaxpr, with `loops`
-    tall, plan     decide which values as tall as a table are never built
-    access, rules  what each primitive does to rows, with `bags`
-    idle           formulas for the rows that the step does not use, with `coefficients`
-    values, run    compute the plan, with `devices` and `results`
-    ledger         lets unused rows catch up, with `layout` and `lags`
-    derivative     differentiates the step as it was written
+    tracing      function       -> jaxpr
+    inlining     jaxpr          -> StepGraph     opens the calls that hide a table (`graph`)
+    analysis     StepGraph      -> RowAnalysis   learns how each value as tall as a table is made
+    planning     RowAnalysis    -> RowPlan       decides which of those are never built
+    evaluation/  RowPlan        -> jaxpr         builds the program on rows
+    checking     jaxpr          -> Passes        finds the lookups and the passes of any program
+    findings     all of those   -> Finding       says how each table is stepped (`diagnosis`)
+
+`decorator` is `sparse`, and `report` words the findings. The stages rest on:
+
+    rules/       what each primitive does to rows
+    ledger/      the formulas of idle rows, and how those rows catch up
+    groups       which arrays catch up together
+    profit       when rows are quicker than a pass, with `bags`
+    obstacles    what can keep a table dense, each with its remedy
+    selection    some rows of a table, on the devices that own them, with `sharding`
+    messages     the user's own line of code
 """
 
 from .decorator import sparse

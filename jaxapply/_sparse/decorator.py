@@ -1,39 +1,35 @@
-"""The decorator."""
+"""`sparse`, which puts a step on rows inside whatever traces it."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
-import jax
-
 from .._calls import nnx
 from .._calls.changes import CallOnCopies
 from .._core import checks
 from .._function.values import on_values
-from .._jaxpr import evaluate, opened, shape
+from .._jaxpr import evaluate, opened
 from .._ref import Ref
 from . import report
-from .derivative import with_derivative
-from .graph import Graph
+from .interpreter import interpret
 from .messages import warn
-from .plan import Plan, heights_in
-from .run import run
+from .tracing import is_nested, traced, with_derivative
 
-Arguments = ParamSpec("Arguments")
+Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-_NESTED = jax.make_user_context(False)
-"""Whether an outer `sparse` is tracing, and so needs to see the dense step."""
+_EXPLAIN = "_jaxapply_explain"
+"""The attribute of a decorated function that explains it. `jax.jit` copies it to its own."""
 
 
 @overload
 def sparse(
-    step: Callable[Arguments, Result], /, *, strict: bool = False
-) -> Callable[Arguments, Result]: ...
+    step: Callable[Parameters, Result], /, *, strict: bool = False
+) -> Callable[Parameters, Result]: ...
 @overload
 def sparse(
     *, strict: bool = False
-) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]: ...
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]: ...
 def sparse(step: Any = None, /, *, strict: bool = False) -> Any:
     """Runs an unchanged dense training step on the rows that its batch uses.
 
@@ -47,9 +43,10 @@ def sparse(step: Any = None, /, *, strict: bool = False) -> Any:
 
     Args:
         step: Any function that JAX can trace. Only the arrays among its arguments are traced.
-        strict: Raise a `ValueError` in place of that warning.
+        strict: Raise a `ValueError` in place of each warning that a table costs a pass.
 
     Examples:
+        >>> import jax
         >>> @jax.jit(donate_argnums=0)
         ... @ja.sparse(strict=True)
         ... def step(table, ids):
@@ -63,64 +60,56 @@ def sparse(step: Any = None, /, *, strict: bool = False) -> Any:
     if not callable(step):
         raise TypeError(checks.must("sparse", "step", "be a function", type(step).__name__))
 
+    def advise(text: str) -> None:
+        if strict:
+            raise ValueError(f"sparse: {text}")
+        warn(f"sparse: {text}")
+
     @functools.wraps(step, updated=())
     def decorated(*args: Any, **kwargs: Any) -> Any:
-        if _NESTED.value:
+        if is_nested():
             return step(*args, **kwargs)
         with nnx.in_transit((args, kwargs), _is_ref) as transit:
             call = CallOnCopies(step, (args, kwargs), transit, _is_ref)
             jaxpr, arrays, store = on_values(*traced(call.flat, call.arrays))
             return call.finish(store(on_rows(jaxpr, arrays, call.names, advise)))
 
-    def advise(text: str) -> None:
-        if strict:
-            raise ValueError(f"sparse: {text}")
-        warn(f"sparse: {text}")
-
+    setattr(decorated, _EXPLAIN, functools.partial(_explained, step))
     return decorated
-
-
-def _is_ref(x: Any) -> bool:
-    return isinstance(x, Ref)
-
-
-def is_nested() -> bool:
-    return _NESTED.value
-
-
-def traced(function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """The function's jaxpr and its arguments: `arrays`, and then those that it closes over."""
-    with jax.disable_jit(False), _NESTED(True):  # Loops must be seen as such.
-        closed = jax.make_jaxpr(function)(*arrays)
-        jaxpr, constants = opened(closed)
-        lifted = {
-            i: x
-            for i, (var, x) in enumerate(zip(jaxpr.constvars, constants, strict=True))
-            if shape(var) or isinstance(x, jax.core.Tracer)
-        }
-
-        def explicit(*values: Any) -> Any:
-            given = dict(zip(lifted, values[len(arrays) :], strict=True))
-            own = [given.get(i, x) for i, x in enumerate(constants)]
-            return evaluate(jaxpr, *values[: len(arrays)], constants=own)
-
-        everything = [*arrays, *lifted.values()]
-        return jax.make_jaxpr(explicit)(*everything) if lifted else closed, everything
 
 
 def on_rows(
     jaxpr: Any, arrays: list[Any], names: Callable[[], Sequence[str]], advise: Callable[[str], None]
 ) -> list[Any]:
-    """The results of a traced step, with as many of its tables as possible on rows."""
-    plan = Plan(Graph(jaxpr, heights_in(jaxpr)))
-    name, top = report.namer(plan, names), plan.graph.top
-    if text := report.dense_tables(plan, name):
-        advise(text)
-    if text := report.copied_tables(plan, name):
-        warn(f"sparse: {text}")
+    """The results of a traced step, each whole and up to date. `names` names its first arrays."""
+    step = interpret(jaxpr)
+    if step.findings or step.failure:
+        for text in (
+            report.dense_tables(step, names()),
+            report.copied_tables(step, jaxpr.in_avals, names()),
+        ):
+            if text:
+                advise(text)
     dense = functools.partial(evaluate, jaxpr)
-    if not plan.on_rows:
+    if step.structure is None:
         return dense(*arrays)
-    results = with_derivative(lambda *x: run(plan, x)[0], dense, *arrays)
-    given = dict(zip(top.inputs, arrays, strict=True))
-    return [given.get(var, x) for var, x in zip(top.outputs, results, strict=True)]
+    results = with_derivative(lambda *x: step.run(x).results, dense, *arrays)
+    # An array that is only read comes back as the very same one.
+    given = {id(var): x for var, x in zip(opened(jaxpr)[0].invars, arrays, strict=True)}
+    return [given.get(id(var), x) for var, x in zip(opened(jaxpr)[0].outvars, results, strict=True)]
+
+
+def explainer_of(function: Any) -> Callable[..., report.Report] | None:
+    """For a function from `sparse`, what makes its report from its arguments."""
+    return getattr(function, _EXPLAIN, None)
+
+
+def _explained(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.Report:
+    with nnx.in_transit((args, kwargs), _is_ref) as transit:
+        call = CallOnCopies(step, (args, kwargs), transit, _is_ref)
+        jaxpr, _, _ = on_values(*traced(call.flat, call.arrays))
+        return report.report_of(interpret(jaxpr), call.names())
+
+
+def _is_ref(x: Any) -> bool:
+    return isinstance(x, Ref)

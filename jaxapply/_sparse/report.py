@@ -1,175 +1,170 @@
-"""Says which tables step densely and why, and when the order of the results costs a copy."""
+"""Words the findings of a step: as a warning, and as the report of `explain`."""
 
+import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax.extend import source_info_util
-
-from .._jaxpr import Equation, Var, dtype, nested, reachable, shape
-from .graph import Graph
-from .messages import is_library
-from .plan import Plan, gains
-from .tall import Obstacle
-
-_OTHER_OPTIMIZER = "give the table another optimizer with `optax.partition`"
-_TEXTS = {
-    "reads": (
-        "{} needs all of its rows",
-        "Use only the rows that you look up, as a sampled softmax or a penalty on those rows does. "
-        f"If the optimizer is the cause, {_OTHER_OPTIMIZER}",
-    ),
-    "makes": (
-        "{} makes a new array with all of its rows",
-        "Keep the table as one array, and add noise or dropout to the rows that you look up",
-    ),
-    "returns": (
-        "the step returns its whole gradient, from {}",
-        "Apply the gradient inside the step, and return only its norm",
-    ),
-    "moves": (
-        "{} changes the rows that the batch does not use",
-        "For an optimizer such as Adam, use `ja.jit` outermost, in place of `jax.jit` and "
-        "`sparse`, or scan several steps. To leave those rows as they are, wrap it in `ja.lazy`",
-    ),
-    "wanders": (
-        "{} changes the rows that the batch does not use, in a way that they cannot catch up on",
-        f"Wrap the optimizer in `ja.lazy`, or {_OTHER_OPTIMIZER}",
-    ),
-    "strays": (
-        "{} returns its unused rows in another form than the table and its slots",
-        "Return the table and its slots once each, and compute anything else from them outside",
-    ),
-    "sums": (
-        "{} gathers its gradient in a way that is not a plain sum",
-        "Add up the gradients in a `scan`, or a `fori_loop` of fixed length, and divide afterwards",
-    ),
-    "cond": (
-        "{} takes all of it into a branch",
-        "Look up its rows before the `cond`, and keep prints and other callbacks out of a branch "
-        "that updates it",
-    ),
-    "hides": (
-        "{} hides its lookup, or does not pick its rows by their first axis",
-        "Look up whole rows of one table, as in `table[ids]`, with a batch of a fixed size. Put "
-        "`sparse` inside any `vmap`, `shard_map` or `pmap` of the step",
-    ),
-}
-_LOOKUPS = "gather", "dynamic_slice"
+from .._jaxpr import source_lines
+from .checking import Site, Table
+from .findings import Finding
+from .interpreter import Interpretation
+from .messages import is_library, listed
+from .obstacles import Cause
 
 
-def cause(graph: Graph, obstacle: Obstacle) -> tuple[str, str]:
-    """What stands in the way and where, and a remedy."""
-    kind, equation = obstacle
-    text, remedy = _TEXTS["cond" if equation and equation.primitive.name == "cond" else kind]
-    if equation is None:
-        return text.format("the step"), remedy
-    calls = graph.callers.get(equation.outvars[0], ()) if equation.outvars else ()
-    places = (source_info_util.summarize(x.source_info, 100) for x in (equation, *calls))
-    lines = [line for place in places for line in reversed(place.splitlines())]
-    line = next((x for x in lines if not is_library(x)), lines[0] if lines else "")
-    return text.format(f"`{equation.primitive.name}`" + (line and f" at {line}")), remedy
+@dataclass(frozen=True)
+class TableReport:
+    """How one large array that a step looks up is stepped.
+
+    Attributes:
+        path: The array's place among the arguments, or else its dtype and shape.
+        shape: Its shape.
+        rows: How many of its rows a step visits, counting repeats, or None if that is symbolic.
+        on_rows: Whether a step makes no pass over it.
+        catches_up: Whether its other rows move too, and take their missed steps later.
+        donated: Whether it is donated, or None under `sparse`, which cannot see that.
+        cause: Why it is not on rows, or None if it is.
+        line: The line of your code that causes that, or None if there is none.
+        remedy: What would put it on rows, or None if it is.
+    """
+
+    path: str
+    shape: tuple[int, ...]
+    rows: int | None
+    on_rows: bool
+    catches_up: bool
+    donated: bool | None
+    cause: str | None
+    line: str | None
+    remedy: str | None
 
 
-def namer(plan: Plan, names: Callable[[], Sequence[str]]) -> Callable[[Var], str]:
-    """What a message calls a variable, given the `names` of the step's first inputs."""
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `explain` returns. It prints as a table.
 
-    def name(var: Var) -> str:
-        return dict(zip(plan.graph.top.inputs, names(), strict=False)).get(
-            var, var.aval.str_short()
-        )
+    Attributes:
+        tables: A record for each large array that the step looks up, in the order of the arguments.
+    """
 
-    return name
+    tables: tuple[TableReport, ...]
+
+    def __repr__(self) -> str:
+        if not self.tables:
+            return "The step looks up no large array."
+        lines = [("table", "shape", "rows a step", "runs", "donated"), *map(_cells, self.tables)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+        notes = defaultdict(list)
+        for table in self.tables:
+            if table.cause:
+                notes[table.cause, table.line, table.remedy].append(table.path)
+        for (cause, line, remedy), paths in notes.items():
+            text += ["", listed(paths)]
+            for label, note in ("cause", cause), ("line", line), ("remedy", remedy):
+                text += _labelled(label, note) if note else []
+        return "\n".join(text)
 
 
-def dense_tables(plan: Plan, name: Callable[[Var], str]) -> str:
-    """The tables that would gain from running on rows but cannot, or an empty text."""
-    obstacles: dict[Var, Obstacle] = {}
-    for starts, gradient, obstacle in _dense_gradients(plan):
-        table = _table(plan.graph, starts, gradient)
-        if table is not None and (obstacle.kind != "hides" or _is_trained_densely(plan, table)):
-            obstacles.setdefault(table, obstacle)
-    tables = defaultdict(list)
-    for table, obstacle in obstacles.items():
-        tables[cause(plan.graph, obstacle)].append(f"`{name(table)}`")
-    return " ".join(
-        f"{', '.join(names)} {'step' if names[1:] else 'steps'} densely, because {why}. {remedy}."
-        for (why, remedy), names in tables.items()
+def _cells(table: TableReport) -> tuple[str, ...]:
+    runs = "on rows, catching up" if table.catches_up else "on rows"
+    return (
+        table.path,
+        " x ".join(f"{n:,}" for n in table.shape),
+        "unknown" if table.rows is None else f"{table.rows:,}",
+        runs if table.on_rows else "densely",
+        {True: "yes", False: "no", None: "unknown"}[table.donated],
     )
 
 
-def _is_trained_densely(plan: Plan, table: Var) -> bool:
-    """Unlike a batch of inputs, or a table on rows whose activations are picked from."""
-    carried = (x for loop in plan.loops for x in loop.carries if x in plan.on_rows)
-    on_rows = table in plan.on_rows or table in map(plan.graph.origin, carried)
-    endings = (shape(x)[-len(shape(table)) :] for x in plan.graph.top.outputs)
-    return not on_rows and shape(table) in endings
+def _labelled(label: str, note: str) -> list[str]:
+    first = f"  {label + ':':<8}"
+    indents = {"initial_indent": first, "subsequent_indent": " " * len(first)}
+    return textwrap.wrap(note, 100, break_long_words=False, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
 
 
-def _dense_gradients(plan: Plan) -> Iterator[tuple[list[Var], Var, Obstacle]]:
-    """Each large gradient of a few rows that is built whole, with where to look for its table."""
-    graph = plan.graph
-    equations = [x for scope in (graph.top, *(x.body for x in plan.loops)) for x in scope.equations]
+def report_of(
+    step: Interpretation, names: Sequence[str], donated: Sequence[bool] | None = None
+) -> Report:
+    """The report of a step whose first arguments have these `names`."""
 
-    def looked_up(gradient: Var) -> list[Var]:
-        tables = (x.invars[0] for x in equations if x.primitive.name in _LOOKUPS)
-        return [x for x in tables if shape(x) == shape(gradient)[-len(shape(x)) :]]
+    def record(finding: Finding) -> TableReport:
+        table, cause = finding.table, finding.cause
+        is_donated = None
+        if donated is not None:
+            is_donated = table.position is not None and donated[table.position]
+        return TableReport(
+            path=name_of(table, names),
+            shape=table.shape,
+            rows=finding.rows,
+            on_rows=cause is None,
+            catches_up=finding.catches_up,
+            donated=is_donated,
+            cause=cause and cause.text.format(_operation(finding.site)),
+            line=_users_line(finding.site),
+            remedy=cause and cause.remedy,
+        )
 
-    for head, family in plan.families.items():
-        if family.gradients and family.gains and (obstacle := plan.obstacle(head)):
-            gradient, members = family.gradients[0].table, family.members
-            read = [x for x in looked_up(gradient) if x in members] or looked_up(gradient)
-            yield [*read, *members], gradient, obstacle
-    for outer in (x for x in equations if x not in graph.loops):
-        for inner in filter(_is_sparse_sum, nested([outer])):
-            if inner is not outer or inner.outvars[0] not in plan.derived:
-                read, operands = looked_up(inner.outvars[0]), outer.invars * (inner is not outer)
-                yield read + operands, [*read, inner.outvars[0]][0], Obstacle("hides", outer)
-
-
-def _is_sparse_sum(equation: Equation) -> bool:
-    if equation.primitive.name != "scatter-add":
-        return False
-    table: Var
-    updates: Var
-    table, _, updates = equation.invars
-    if jax.export.is_symbolic_dim(table.aval.size):
-        return False
-    few = jax.export.is_symbolic_dim(updates.aval.size) or 64 * updates.aval.size < table.aval.size
-    return few and gains(table, 0)
+    return Report(tuple(map(record, step.findings)))
 
 
-def _table(graph: Graph, starts: Iterable[Var], gradient: Var) -> Var | None:
-    """The argument from which one of `starts` comes, through values as large as `gradient`."""
-
-    def large(variables: Iterable[Var]) -> list[Var]:
-        sized = (x for x in variables if shape(x) and isinstance(x.aval.size, int))
-        floats = (x for x in sized if jnp.issubdtype(dtype(x), jnp.inexact))
-        return [graph.origin(x) for x in floats if 4 * x.aval.size >= gradient.aval.size]
-
-    def earlier(var: Var) -> list[Var]:
-        made = graph.maker.get(var)
-        mixes = made and made.primitive.name in ("dot_general", "conv_general_dilated", *_LOOKUPS)
-        return large(made.invars) if made and not mixes else []
-
-    found = [x for x in reachable(large(starts), earlier) if x in graph.top.inputs]
-    carried = {graph.origin(x) for loop in graph.loops.values() for x in loop.carries}
-    return next(iter(found + [x for x in large(starts) if x in carried]), None)
+def name_of(table: Table, names: Sequence[str]) -> str:
+    if table.position is not None and table.position < len(names):
+        return names[table.position]
+    return f"{table.dtype}[{','.join(map(str, table.shape))}]"
 
 
-def copied_tables(plan: Plan, name: Callable[[Var], str]) -> str:
-    """The first table whose result JAX would put into the memory of another, or an empty text."""
-    bases = plan.replaced()
-    # JAX gives each result the first donated argument of its type that is still free.
-    free = [x for x in plan.graph.top.inputs if x in bases.values()]
-    for base in bases.values():
-        first = next((x for x in free if x.aval.str_short() == base.aval.str_short()), base)
-        if first is not base and base in free:
+def dense_tables(step: Interpretation, names: Sequence[str]) -> str:
+    """A text on the tables that are looked up in a few places and cost a pass, or an empty one."""
+    if step.failure:
+        error = f"{type(step.failure).__name__}: {textwrap.shorten(str(step.failure), 200)}"
+        return f"{Cause.FAILED.text} ({error}). {Cause.FAILED.remedy}."
+    by_cause: dict[Any, list[Finding]] = defaultdict(list)
+    for finding in step.findings:
+        if finding.is_needlessly_dense:
+            by_cause[finding.cause].append(finding)
+    sentences = []
+    for cause, findings in by_cause.items():
+        tables = listed([name_of(x.table, names) for x in findings])
+        verb = "steps" if len(findings) == 1 else "step"
+        sentences.append(f"{tables} {verb} densely, because {why(cause, findings[0].site)}")
+    return " ".join(sentences)
+
+
+def why(cause: Cause, site: Site | None) -> str:
+    """The cause with the operation and the user's line, and then the remedy."""
+    line = _users_line(site)
+    where = _operation(site) + (f" at {line}" if line else "")
+    return f"{cause.text.format(where)}. {cause.remedy}."
+
+
+def _operation(site: Site | None) -> str:
+    return f"`{site.equation.primitive.name}`" if site else "the step"
+
+
+def _users_line(site: Site | None) -> str | None:
+    equations = (site.equation, *site.callers) if site else ()
+    lines = (line for equation in equations for line in source_lines(equation))
+    return next((x for x in lines if not is_library(x)), None)
+
+
+def copied_tables(step: Interpretation, types: Sequence[Any], names: Sequence[str]) -> str:
+    """A text on the first table whose result JAX would put into another's memory, or an empty one.
+
+    JAX gives each result the first donated argument of its type that is still free.
+    """
+    free = sorted(i for i in step.in_place.values() if i < len(names))
+    for position in step.in_place.values():
+        if position not in free:
+            continue
+        first = next(i for i in free if types[i].str_short() == types[position].str_short())
+        if first != position:
             return (
-                f"if `{name(base)}` is donated, JAX will copy it, because the step returns it "
-                f"before `{name(first)}` and takes it after. Return the results in the order of "
-                "the arguments."
+                f"if `{names[position]}` is donated, JAX will copy it, because the step returns it "
+                f"before `{names[first]}` and takes it after. Return the results in the order of "
+                "the arguments, or use `ja.jit`, which takes any order."
             )
-        free = [x for x in free if x is not base]
+        free.remove(position)
     return ""

@@ -20,8 +20,9 @@ from jax import Array
 from .._core import checks
 from .._core.paths import StringPath, ends_with
 from .._core.rounding import round_square
-from .._sparse import layout as live_layout
-from .._sparse.ledger import current
+from .._sparse.ledger import basis as live
+from .._sparse.ledger.catching_up import up_to_date
+from .._sparse.ledger.entries import Field, Lost, Note, Share, blank_entry
 from .checkpoint import OP, Arrays, Wrapper, dotted, mismatch, other_shape, tables_of
 
 StoredFeature = tuple[str, tuple[int, ...]]
@@ -170,8 +171,19 @@ def _by_live_formula(
 
     This is the only function here that knows today's ledger, and it changes when that does.
     """
-    rows = tuple(
-        (number, tuple(live_layout.Feature(*feature) for feature in features))
-        for number, features in layout
-    )
-    return current(live_layout.Layout(rows), arrays, list(entries.values()))
+    places = {number: place for place, (number, _) in enumerate(layout)}
+    kinds = {"x": live.LINEAR, "one": live.CONSTANT, "peak": live.MAXIMUM}
+
+    def feature(stored: StoredFeature) -> live.Feature:
+        kind, numbers = stored
+        return live.Feature(kinds.get(kind, kind), tuple(places[x] for x in numbers))
+
+    def field(name: VectorName) -> Field:
+        if name[0] == "note":
+            return Note(feature(name[1]), name[2])
+        share = Share(places[name[1]], feature(name[2]), name[3])
+        return Lost(share) if name[0] == "lost" else share
+
+    basis = live.RecurrenceBasis(tuple(tuple(map(feature, own)) for _, own in layout))
+    by_field = {field(name): x for name, x in entries.items()}
+    return up_to_date(basis, arrays, [by_field[x] for x in blank_entry(basis)])

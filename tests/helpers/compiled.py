@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxapply._jit import backlog
-from jaxapply._jit.programs import FlatStep
+from jaxapply._jit.compiled import FlatStep
 
 HEIGHT = 2**20
 PLAIN = os.environ.get("JAXAPPLY_NATIVE") == "0" or jax.default_backend() != "cpu"

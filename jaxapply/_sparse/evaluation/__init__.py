@@ -1,0 +1,11 @@
+"""Builds the program on rows that a plan describes.
+
+values       computes a value on demand, whole or at some rows
+reductions   reduces over all the rows, from the written ones and one idle row
+steps        runs the equations of a step, or of a loop's body, that cannot wait
+results      stores its results over the arrays that they replace, and keeps the ledgers
+"""
+
+from .steps import Behind, StepResults, run
+
+__all__ = ["Behind", "StepResults", "run"]

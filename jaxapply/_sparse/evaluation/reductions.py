@@ -1,0 +1,63 @@
+"""Reduces over all the rows of a value, from its written rows and one that stands for the rest."""
+
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..._core.numerics import along_rows
+from ..._jaxpr import Equation, Var, dtype, shape
+from ..rules import Access, rule_of
+from ..rules.rule import Certainty, bind_on_rows
+from ..selection import RowSelection, with_rows_unsplit
+from .values import Values
+
+
+def reduced(values: Values, equation: Equation) -> Array:
+    """The result of one of the analysis's `reductions`."""
+    reduction, operands = rule_of(equation).reduction, equation.invars
+    assert reduction is not None
+    selection = values.select(operands)
+    neutral = reduction.neutral(dtype(operands[0]))
+    written = [_with_padding(values.rows(x, selection), neutral, selection) for x in operands]
+    total = bind_on_rows(equation, written)
+
+    idle = [values.analysis.idle[x] for x in operands]
+    if not all(x.certainty is Certainty.EXACT and x.number == neutral for x in idle):
+        row = bind_on_rows(equation, _one_idle_row(values, operands, selection))
+        count = selection.table.shape[0] - (selection.ids >= 0).sum()
+        total = jnp.where(count > 0, reduction.with_repeats(total, row, count), total)
+    values.readers[values.family_of(operands)] += (total,)
+    return total
+
+
+def _with_padding(rows: Array, value: float, selection: RowSelection) -> Array:
+    """The selected `rows`, with this value in those that are padding."""
+    is_real = selection.ids >= 0
+    if len(rows) != len(is_real):  # The table has been flattened.
+        each = jnp.broadcast_to(is_real[:, None], (len(is_real), len(rows) // len(is_real)))
+        sharding = selection.sharding_for(jax.typeof(selection.ids))
+        is_real = lax.reshape(each, (each.size,), out_sharding=sharding)
+    return jnp.where(along_rows(is_real, rows), rows, jnp.asarray(value, rows.dtype))
+
+
+def _one_idle_row(values: Values, variables: list[Var], selection: RowSelection) -> list[Array]:
+    """One idle row of each variable. Zeros stand for any value that cannot affect it."""
+    one_row = RowSelection(with_rows_unsplit(selection.table), jnp.full(1, -1, jnp.int32))
+
+    @cache
+    def idle_row(var: Var) -> Array:
+        idle, how = values.analysis.idle[var], values.derivation(var)
+        if idle.certainty is not Certainty.ALIKE:
+            return filled(var, idle.number or 0)
+        assert how is not None, "the rows of a source differ"
+        if not isinstance(how, Access):
+            return values.by_rows(how, idle_row, one_row)
+        return idle_row(how.source) if how.source else filled(var, values.whole(how.operands[1]))
+
+    def filled(var: Var, value: float | Array) -> Array:
+        size = shape(var)[0] // selection.table.shape[0], *shape(var)[1:]
+        return one_row.laid_out(jnp.full(size, value, dtype(var)), var.aval)
+
+    return [idle_row(x) for x in variables]

@@ -1,0 +1,124 @@
+"""Stores the results of a step, or of a round of a loop, over the arrays that they replace."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..._core.rounding import Seed
+from ..._jaxpr import Var, shape
+from ..._native import fuse_with_extras
+from ..analysis import rounding_of
+from ..groups import DeferredGroup
+from ..ledger.coefficients import evaluator
+from ..ledger.entries import Ledger
+from ..ledger.recording import recorded
+from ..ledger.sweep import swept
+from ..selection import RowSelection
+from ..sharding import on_every_device
+from .values import Values
+
+
+def finish(
+    values: Values, inputs: Sequence[Var], outputs: Sequence[Var], groups: Sequence[DeferredGroup]
+) -> tuple[list[Any], list[Ledger]]:
+    """The values of the `outputs`, and the ledger of each group once it has recorded the step."""
+    results, all_stamps = _written(values, inputs, outputs, groups)
+    ledgers = []
+    for group, stamps in zip(groups, all_stamps, strict=True):
+        old = values.ledger_of(group.arrays[0])._replace(stamps=stamps)
+        evaluate = evaluator(values.whole, old.vectors[0].dtype)
+        new, due = recorded(group.basis, old, group.recurrence, evaluate)
+        results, stamps = sweep_among(results, group, old, due, seed_of(values, group, outputs))
+        ledgers.append(new._replace(stamps=stamps))
+    return results, ledgers
+
+
+def sweep_among(
+    results: list[Any], group: DeferredGroup, ledger: Ledger, due: Array, seed: Seed | None
+) -> tuple[list[Any], Array]:
+    """The `results`, in which the group's arrays are up to date if `due`, and the new stamps."""
+    arrays, stamps = swept(group.basis, [results[i] for i in group.positions], ledger, due, seed)
+    new = dict(zip(group.positions, arrays, strict=True))
+    return [new.get(i, x) for i, x in enumerate(results)], stamps
+
+
+def _written(
+    values: Values, inputs: Sequence[Var], outputs: Sequence[Var], groups: Sequence[DeferredGroup]
+) -> tuple[list[Any], list[Array]]:
+    """The values of the `outputs` and the new stamps of each group, from one `fuse`.
+
+    Each dictionary here has the positions of outputs as its keys.
+    """
+    plan = values.plan
+    deferred = {i: x for g in groups for i, x in zip(g.positions, g.arrays, strict=True)}
+    others = {i: x for i, x in enumerate(outputs) if i not in deferred}
+    ready = {i: values.known[x] for i, x in others.items() if x in values.known}
+    on_rows = {i: x for i, x in others.items() if i not in ready and plan.is_unbuilt(x)}
+    dense = {i: x for i, x in others.items() if i not in ready and i not in on_rows}
+    replaced = deferred | {i: plan.bases[x] for i, x in on_rows.items()}
+    replaced |= _dense_predecessors(values, dense, inputs)
+    written_together = defaultdict(list)
+    for i, var in on_rows.items():
+        written_together[frozenset(plan.writes[var]), values.analysis.family[var]].append(i)
+    ledgers = [values.ledger_of(x.arrays[0]) for x in groups]
+
+    def write(state: tuple[dict[int, Array], list[Array]]) -> Any:
+        arrays, all_stamps = dict(state[0]), []
+        inner = values.fork((replaced[i], x) for i, x in arrays.items())
+        for group, ledger, stamps in zip(groups, ledgers, state[1], strict=True):
+            inner.fall_behind(group.basis, group.arrays, ledger._replace(stamps=stamps))
+        for group, ledger, stamps in zip(groups, ledgers, state[1], strict=True):
+            old = [*(arrays[i] for i in group.positions), stamps]
+            *new, stamps = inner.put([outputs[i] for i in group.positions], old, ledger.age + 1)
+            arrays.update(zip(group.positions, new, strict=True))
+            all_stamps.append(stamps)
+        for positions in written_together.values():
+            new = inner.put([outputs[i] for i in positions], [arrays[i] for i in positions])
+            arrays.update(zip(positions, new, strict=True))
+        arrays |= {i: inner.whole(x) for i, x in dense.items()}
+        in_place = {i: arrays.pop(i) for i in replaced}
+        return (in_place, all_stamps), arrays
+
+    start = {i: values.whole(x) for i, x in replaced.items()}, [x.stamps for x in ledgers]
+    (in_place, all_stamps), fresh = fuse_with_extras(write, start)
+    results = ready | in_place | fresh
+    return [results[i] for i in range(len(outputs))], all_stamps
+
+
+def _dense_predecessors(
+    values: Values, outputs: Mapping[int, Var], inputs: Sequence[Var]
+) -> dict[int, Var]:
+    """For each dense output, the first input like it that it is about to be computed from."""
+    free = {x: i for i, x in enumerate(inputs) if not values.plan.is_on_rows(x)}
+
+    def operands(var: Var) -> Sequence[Var]:
+        return values.graph.operands(var) if shape(var) else ()
+
+    found = {}
+    for position, output in outputs.items():
+        read = (x for var in values.missing(output, operands) for x in operands(var))
+        alike = [x for x in read if x in free and x.aval == output.aval]
+        if alike:
+            found[position] = min(alike, key=free.__getitem__)
+            del free[found[position]]
+    return found
+
+
+def random_bits(values: Values, group: DeferredGroup, outputs: Sequence[Var]) -> Var | None:
+    """The bits by which the step rounds one of a group's arrays at random, if it does."""
+    calls = filter(None, (rounding_of(values.graph, outputs[i]) for i in group.positions))
+    return next((bits for call in calls for bits in call.invars[1:]), None)
+
+
+def seed_of(values: Values, group: DeferredGroup, outputs: Sequence[Var]) -> Seed | None:
+    """Two words of a step's `random_bits`, so that a sweep rounds at random too."""
+    bits = random_bits(values, group, outputs)
+    if bits is None:
+        return None
+    table = values.family_of(outputs[i] for i in group.positions).head.aval
+    two_rows = RowSelection(table, jnp.arange(2, dtype=jnp.int32))
+    words = on_every_device(two_rows.collected(two_rows.zeroed(values.rows(bits, two_rows))), table)
+    return words[0].ravel()[0], words[1].ravel()[0] | 1

@@ -1,0 +1,195 @@
+"""Runs a planned step. Light equations wait, so that the last of them join the writes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..._core.indexing import vary_like
+from ..._core.rounding import Seed
+from ..._jaxpr import Equation, Var, bind, evaluate, new_var
+from ..._native import fuse_with_extras
+from ..graph import Block, OpenedLoop
+from ..groups import DeferredGroup
+from ..ledger.basis import RecurrenceBasis
+from ..ledger.entries import Ledger, new_ledger
+from ..planning import RowPlan
+from ..rules import rule_of
+from ..rules.accesses import Accumulated
+from ..rules.rule import is_numeric
+from ..sharding import typed_like
+from .reductions import reduced
+from .results import finish, random_bits, seed_of, sweep_among
+from .values import Values
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Behind:
+    """What an argument that is only looked up needs to catch up: it is a `member` of `arrays`."""
+
+    basis: RecurrenceBasis = field(metadata={"static": True})
+    member: int = field(metadata={"static": True})
+    arrays: tuple[Array, ...]
+    ledger: Ledger
+
+
+class StepResults(NamedTuple):
+    """A step's results, and for each group that stays behind, its ledger and its rounding seed."""
+
+    results: list[Any]
+    ledgers: list[Ledger]
+    seeds: list[Seed | None]
+
+
+def run(
+    plan: RowPlan,
+    arguments: Sequence[Any],
+    ledgers: Sequence[Ledger] = (),
+    behind: Mapping[int, Behind] | None = None,
+    readers: Iterable[tuple[int, Array]] = (),
+) -> StepResults:
+    """Runs a step on rows.
+
+    Args:
+        plan: The step.
+        arguments: Its arguments.
+        ledgers: For each of its groups, how far behind those arguments are.
+        behind: The same for each position that it only looks up.
+        readers: Arrays that were read beforehand from the argument at some position.
+    """
+    top, groups = plan.analysis.graph.top, plan.groups[None]
+    values = Values(plan, zip(top.inputs, arguments, strict=True))
+    for position, reader in readers:
+        values.readers[plan.analysis.family[top.inputs[position]]] += (reader,)
+    for group, ledger in zip(groups, ledgers, strict=True):
+        values.fall_behind(group.basis, group.arrays, ledger)
+    for position, own in (behind or {}).items():
+        variables = [new_var(jax.typeof(x)) for x in own.arrays]
+        values.known.update(zip(variables, own.arrays, strict=True))
+        variables[own.member] = top.inputs[position]
+        values.fall_behind(own.basis, variables, own.ledger)
+    _execute(values, top)
+    results, new_ledgers = finish(values, top.inputs, top.outputs, groups)
+    results = [typed_like(x, var) for x, var in zip(results, top.outputs, strict=True)]
+    return StepResults(results, new_ledgers, [seed_of(values, x, top.outputs) for x in groups])
+
+
+def _execute(values: Values, block: Block) -> None:
+    """Computes all the equations of a block that cannot wait."""
+    plan, analysis = values.plan, values.analysis
+    in_bags = set(plan.bags.values())
+    for equation in block.equations:
+        results, reads_rows = equation.outvars, any(map(plan.is_on_rows, equation.invars))
+        if loop := values.graph.loops.get(equation):
+            _run_loop(values, loop)
+        elif equation in plan.bags:
+            _add_up_bag(values, plan.bags[equation], equation)
+        elif equation in in_bags:
+            continue
+        elif reads_rows and equation in analysis.lookups:
+            _look_up(values, equation)
+        elif reads_rows and equation in analysis.reductions:
+            values.known[results[0]] = typed_like(reduced(values, equation), results[0])
+        elif any(x in analysis.independent or plan.is_unbuilt(x) for x in results):
+            continue
+        elif not rule_of(equation).is_light:
+            operands = [values.whole(x) for x in equation.invars]
+            values.known.update(zip(results, bind(equation, *operands), strict=True))
+
+
+def _look_up(values: Values, lookup: Equation) -> None:
+    (result,) = lookup.outvars
+    values.known[result] = typed_like(values.look_up(values.analysis.lookups[lookup]), result)
+
+
+def _add_up_bag(values: Values, lookup: Equation, total: Equation) -> None:
+    """A lookup and its `total` in one `fuse`. The total is then the table's reader."""
+
+    def add_up(ids: Array) -> tuple[Array, Array]:
+        inner = values.fork([(lookup.invars[1], ids)])
+        _look_up(inner, lookup)
+        return ids, bind(total, inner.whole(total.invars[0]))[0]
+
+    _, result = fuse_with_extras(add_up, values.whole(lookup.invars[1]))
+    values.known[total.outvars[0]] = result
+    values.readers[values.family_of(lookup.invars)] += (result,)
+
+
+class _RoundState(NamedTuple):
+    """What a loop on rows carries: its own values, and each group's ledger and last seed."""
+
+    own: list[Any]
+    ledgers: list[Ledger]
+    seeds: list[Seed | None]
+
+
+def _run_loop(values: Values, loop: OpenedLoop) -> None:
+    """Runs a loop. Of a gradient that it adds up, only the rows of each round are kept."""
+    plan, analysis, parts = values.plan, values.analysis, loop.parts
+    for var in parts.constants:  # Once, and not in each round.
+        if not plan.is_on_rows(var) and var not in analysis.independent:
+            values.whole(var)
+    totals = [x for x in loop.carried if plan.is_unbuilt(x.result)]
+    carried = [x for x in loop.carried if x not in totals]
+    olds, news = [x.old for x in carried], [x.new for x in carried]
+    groups = [replace(x, positions=[olds.index(y) for y in x.arrays]) for x in plan.groups[loop]]
+
+    def one_round(state: _RoundState, slices: list[Any]) -> tuple[_RoundState, Any]:
+        inner = values.fork(zip([*olds, *loop.slices], [*state.own, *slices], strict=True))
+        inner.readers.clear()
+        for group, ledger in zip(groups, state.ledgers, strict=True):
+            inner.fall_behind(group.basis, group.arrays, ledger)
+        _execute(inner, loop.body)
+        added = [inner.added_in_a_round(x.old, x.new) for x in totals]
+        results, ledgers = finish(inner, olds, [*news, *loop.stacked_outputs], groups)
+        own = [typed_like(x, old) for x, old in zip(results, olds, strict=False)]
+        seeds = [seed_of(inner, group, news) for group in groups]
+        return _RoundState(own, ledgers, seeds), (results[len(olds) :], added)
+
+    test_constants = [values.whole(x) for x in parts.test_constants]
+    starts = [typed_like(values.whole(x.start), x.old) for x in carried]
+    end, stacks = parts.run(
+        one_round,
+        _first_state(values, starts, groups, news, parts.rounds),
+        [values.whole(x) for x in parts.stacked],
+        goes_on=lambda state: evaluate(parts.test, *test_constants, *state.own)[0],
+    )
+    results, (stacked, added) = end.own, stacks or ([], [])
+    for group, ledger, seed in zip(groups, end.ledgers, end.seeds, strict=True):
+        results, _ = sweep_among(results, group, ledger, ledger.age > 0, seed)
+
+    variables = [*(x.result for x in carried), *loop.equation.outvars[len(loop.carried) :]]
+    values.known.update(zip(variables, [*results, *stacked], strict=True))
+    for total, ids_and_rows in zip(totals, added, strict=True):
+        write = analysis.derived[total.result]
+        assert isinstance(write, Accumulated)
+        values.known.update(zip(write.operands, ids_and_rows, strict=True))
+    # Any one small result comes after the whole loop, and so after all that it has looked up.
+    small = [values.known[x] for x in variables if is_numeric(x) and x not in analysis.family]
+    for family in {analysis.family[x] for x in parts.constants if plan.is_on_rows(x)}:
+        values.readers[family] += tuple(small[:1])
+
+
+def _first_state(
+    values: Values,
+    starts: list[Any],
+    groups: Sequence[DeferredGroup],
+    news: Sequence[Var],
+    rounds: int | None,
+) -> _RoundState:
+    """What a loop starts from, with every row up to date."""
+    state = _RoundState(starts, [], [])
+    for group in groups:
+        arrays, zero = [starts[i] for i in group.positions], jnp.zeros((), jnp.uint32)
+        no_seed = None if random_bits(values, group, news) is None else (zero, zero)
+        ledger, seed = jax.tree.map(
+            lambda x, arrays=arrays: vary_like(x, *arrays),
+            (new_ledger(group.basis, arrays, rounds), no_seed),
+        )
+        state.ledgers.append(ledger)
+        state.seeds.append(seed)
+    return state

@@ -1,0 +1,247 @@
+"""Computes the values of a plan on demand. Of a value on rows, only some rows are ever computed."""
+
+import copy
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..._core.repeats import distinct
+from ..._core.rows import take_or_zero
+from ..._jaxpr import Equation, Var, bind, dtype, reachable, shape
+from ..._native import fuse
+from ..analysis import Family
+from ..ledger.basis import RecurrenceBasis
+from ..ledger.catching_up import caught_up
+from ..ledger.entries import Ledger
+from ..planning import RowPlan
+from ..rules import Access, rule_of
+from ..selection import RowSelection
+from ..sharding import is_explicit, on_every_device
+
+
+@dataclass(frozen=True)
+class _Owed:
+    """The arrays with which one is behind, and the ledger that says by how much."""
+
+    basis: RecurrenceBasis
+    arrays: Sequence[Var]
+    ledger: Ledger
+
+
+class Values:
+    """What one trace has computed of a plan.
+
+    Attributes:
+        known: The whole value of a variable.
+        readers: What has been read from each family, and must be before its rows are overwritten.
+    """
+
+    def __init__(self, plan: RowPlan, given: Iterable[tuple[Var, Any]]) -> None:
+        self.plan, self.analysis, self.graph = plan, plan.analysis, plan.analysis.graph
+        self.known: ChainMap[Var, Any] = ChainMap({**self.graph.constants, **dict(given)})
+        self.readers: dict[Family, tuple[Array, ...]] = defaultdict(tuple)
+        self._owed: dict[Var, _Owed] = {}
+        self._selections: ChainMap[tuple[frozenset[Access], Any], RowSelection] = ChainMap()
+        self._rows: ChainMap[tuple[Var, RowSelection], Array] = ChainMap()
+        # The up-to-date rows of a group's arrays, by the first of those.
+        self._caught_up: ChainMap[tuple[Var, RowSelection], list[Array]] = ChainMap()
+        # In the selection of a lookup, the places of a gradient that shares its rows.
+        self._shared_places: ChainMap[tuple[Access, RowSelection], Array] = ChainMap()
+
+    def fork(self, given: Iterable[tuple[Var, Any]]) -> Self:
+        """A copy with more values, for an inner trace, whose own values must not outlive it."""
+        inner = copy.copy(self)
+        inner.known = self.known.new_child(dict(given))
+        inner.readers, inner._owed = self.readers.copy(), self._owed.copy()
+        inner._selections, inner._rows = self._selections.new_child(), self._rows.new_child()
+        inner._caught_up = self._caught_up.new_child()
+        inner._shared_places = self._shared_places.new_child()
+        return inner
+
+    def fall_behind(self, basis: RecurrenceBasis, arrays: Sequence[Var], ledger: Ledger) -> None:
+        """From now on, the rows of these arrays catch up by this ledger when they are read."""
+        self._owed |= dict.fromkeys(arrays, _Owed(basis, arrays, ledger))
+
+    def ledger_of(self, array: Var) -> Ledger:
+        return self._owed[array].ledger
+
+    def family_of(self, variables: Iterable[Var]) -> Family:
+        """The family of the first of these that has one."""
+        return next(self.analysis.family[x] for x in variables if x in self.analysis.family)
+
+    def missing(
+        self, var: Var, operands: Callable[[Var], Iterable[Var]], at: RowSelection | None = None
+    ) -> list[Var]:
+        """Those of `var` and the `operands` behind it that are still unknown, earliest first."""
+
+        def unknown(variables: Iterable[Var]) -> list[Var]:
+            if at is None:
+                return [x for x in variables if x not in self.known]
+            return [x for x in variables if (x, at) not in self._rows]
+
+        found = reachable(unknown([var]), lambda x: unknown(operands(x)))
+        return sorted(found, key=lambda x: self.analysis.order.get(x, -1))
+
+    def whole(self, var: Var) -> Any:
+        """All of a value. One that is on rows is stored over its base."""
+
+        def operands(x: Var) -> Sequence[Var]:
+            return () if self.plan.is_unbuilt(x) else self.graph.maker[x].invars
+
+        for x in self.missing(var, operands):
+            if self.plan.is_unbuilt(x):
+                self.known[x] = self._stored(x)
+            else:
+                (self.known[x],) = bind(self.graph.maker[x], *(self.known[y] for y in operands(x)))
+        return self.known[var]
+
+    def _stored(self, var: Var) -> Array:
+        base = self.plan.bases[var]
+        return fuse(lambda x: self.fork([(base, x)]).put([var], [x])[0], self.whole(base))
+
+    def rows(self, var: Var, at: RowSelection) -> Array:
+        """The selected rows of a tall value. They must include all that it has written."""
+        for x in self.missing(var, self.row_operands, at):
+            self._rows[x, at] = self._computed_rows(x, at)
+        return self._rows[var, at]
+
+    def derivation(self, var: Var) -> Access | Equation | None:
+        """What makes each row of a value, or None if it is a source."""
+        if var in self.analysis.independent:
+            return self.graph.maker[var]
+        return self.analysis.derived.get(var)
+
+    def row_operands(self, var: Var) -> list[Var]:
+        """The values from whose rows those of `var` are made."""
+        how = self.derivation(var)
+        if isinstance(how, Access):
+            return [] if how.source is None else [how.source]
+        return [] if how is None else [how.invars[i] for i in rule_of(how).by_rows(how) or ()]
+
+    def by_rows(self, equation: Equation, rows: Callable[[Var], Array], at: RowSelection) -> Array:
+        """The selected rows of an equation's result, given the `rows` of its operands."""
+        rule, result = rule_of(equation), equation.outvars[0]
+        positions = rule.by_rows(equation) or ()
+        operands = [
+            rows(x) if i in positions else self.whole(x) for i, x in enumerate(equation.invars)
+        ]
+        if rule.is_copy:
+            return at.laid_out(at.on_explicit_axes(operands[0]), result.aval)
+        new = rule.on_rows(equation, [at.on_explicit_axes(x) for x in operands], at)
+        return at.laid_out(new, result.aval)
+
+    def _computed_rows(self, var: Var, at: RowSelection) -> Array:
+        how = self.derivation(var)
+        if isinstance(how, Access):
+            old = None if how.source is None else self._rows[how.source, at]
+            places = self._shared_places.get((how, at), at.places.get(how))
+            return how.write(old, places, [self.whole(x) for x in how.operands], at)
+        # A half-precision row would lose its missed steps if it were rounded before it is widened.
+        source = how.invars[0] if how and how.primitive.name == "convert_element_type" else var
+        if source in self._owed:
+            return self._caught_up_rows(source, at).astype(dtype(var))
+        if how is None:
+            return at.take(self.whole(var))
+        return self.by_rows(how, lambda x: self._rows[x, at], at)
+
+    def _caught_up_rows(self, var: Var, at: RowSelection) -> Array:
+        owed = self._owed[var]
+        key = owed.arrays[0], at
+        if key not in self._caught_up:
+            arrays = [self.whole(x) for x in owed.arrays]
+            self._caught_up[key] = caught_up(owed.basis, arrays, owed.ledger, at)
+        return self._caught_up[key][owed.arrays.index(var)]
+
+    def _writes_of(self, variables: Iterable[Var]) -> list[Access]:
+        return list(dict.fromkeys(x for var in variables for x in self.plan.writes.get(var, ())))
+
+    def select(self, variables: Sequence[Var], *lookups: Access) -> RowSelection:
+        """The distinct rows that were written on the way to `variables`, or that `lookups` name."""
+        table = self.family_of(variables).head.aval
+
+        def ids(access: Access) -> Array:
+            return access.ids([self.whole(x) for x in access.operands], table)
+
+        # A gradient takes the rows of its lookup, if those have just caught up.
+        catching_up = [x for x in self.analysis.lookups.values() if x.table in self._owed]
+        owners = {
+            access: next((x for x in catching_up if x.covers(access)), access)
+            for access in (*self._writes_of(variables), *lookups)
+        }
+        key = frozenset(owners.values()), table
+        if key not in self._selections:
+            self._selections[key] = _distinct_rows(table, {x: ids(x) for x in owners.values()})
+        selection = self._selections[key]
+        for access, owner in owners.items():
+            if access is not owner:
+                places = jnp.where(ids(access) < 0, -1, selection.places[owner])
+                self._shared_places[access, selection] = places
+        return selection
+
+    def look_up(self, lookup: Access) -> Array:
+        """The result of a lookup in a value that is on rows."""
+        var, family = lookup.table, self.family_of([lookup.table])
+        operands = [self.whole(x) for x in lookup.operands]
+        ids = lookup.ids(operands, family.head.aval)
+        if self.plan.writes[var] or var in self._owed:  # A repeated row is then computed once.
+            selection = self.select([var], lookup)
+        else:
+            selection = RowSelection(family.head.aval, ids.ravel())
+        rows = self._visited(var, selection)
+        self.readers[family] += (rows,)
+        if var in self._owed and not is_explicit(family.head):
+            self._rows[var, selection] = rows
+        if selection.places:
+            rows = take_or_zero(rows, selection.places[lookup].ravel())
+        return lookup.read(rows, ids, operands)
+
+    def _visited(self, var: Var, at: RowSelection) -> Array:
+        """The selected rows on every device, and zeros for padding, from one visit to each."""
+        if var not in self.analysis.derived and var not in self._owed:
+            return at.collected(at.take(self.whole(var)))
+        behind = reachable([var], self.row_operands)
+        sources = [x for x in behind if self.derivation(x) is None and shape(x) == shape(var)][:1]
+
+        def visit(tables: list[Array]) -> Array:
+            rows = self.fork(zip(sources, tables, strict=True)).rows(var, at)
+            return at.collected(at.zeroed(rows, *tables))
+
+        return fuse(lambda tables: [visit(tables)], [self.whole(x) for x in sources])[0]
+
+    def added_in_a_round(self, old: Var, new: Var) -> tuple[Array, Array]:
+        """The ids and the rows that one round of a loop adds to a total."""
+        selection = self.select([new]).undealt()
+        zeros = jnp.zeros((len(selection.ids), *shape(old)[1:]), dtype(old))
+        self._rows[old, selection] = selection.laid_out(zeros, old.aval)
+        return selection.ids, selection.zeroed(self.rows(new, selection))
+
+    def put(self, variables: Sequence[Var], arrays: list[Array], *marks: Array) -> list[Array]:
+        """`arrays` with the written rows of `variables`.
+
+        Any further arrays get one of the scalar `marks` in each of those rows.
+        """
+        if not marks and not self._writes_of(variables):
+            return arrays
+        selection = self.select(variables)
+        rows = [self.rows(x, selection) for x in variables]
+        rows += [jnp.broadcast_to(x, selection.ids.shape) for x in marks]
+        return selection.put(arrays, rows, list(self.readers[self.family_of(variables)]))
+
+
+def _distinct_rows(table: Any, ids: Mapping[Access, Array]) -> RowSelection:
+    """Each row that these accesses name, once, and where each of their ids lies among those."""
+    if not ids:
+        return RowSelection(table, jnp.full(1, -1, jnp.int32))
+    if len(ids) == 1 and all(x.is_unique for x in ids):
+        return RowSelection(table, next(iter(ids.values())).ravel(), dict.fromkeys(ids))
+    flat = on_every_device(jnp.concatenate([x.ravel() for x in ids.values()]), table)
+    room = min(len(flat), table.shape[0] + 1)
+    rows, places = (on_every_device(x, table) for x in distinct(flat, room))
+    pieces = jnp.split(places, np.cumsum([x.size for x in ids.values()])[:-1])
+    pairs = zip(ids.items(), pieces, strict=True)
+    return RowSelection(table, rows, {key: piece.reshape(x.shape) for (key, x), piece in pairs})

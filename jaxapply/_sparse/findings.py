@@ -1,0 +1,163 @@
+"""Says how each large array that a step looks up is stepped, from the program that was built."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from .._jaxpr import Var, shape
+from .analysis import Family
+from .checking import Passes, Site, Table, Visit
+from .diagnosis import diagnosed
+from .obstacles import Cause
+from .planning import RowPlan
+from .profit import is_profitable
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How one table is stepped.
+
+    Attributes:
+        rows: In how many places a step visits it, or None if that is symbolic.
+        catches_up: Whether its idle rows move, and take their missed steps later.
+        cause: Why it costs a pass, or None if it is on rows.
+        site: The equation to blame for that, if there is one.
+    """
+
+    table: Table
+    rows: int | None
+    catches_up: bool = False
+    cause: Cause | None = None
+    site: Site | None = None
+
+    @property
+    def is_needlessly_dense(self) -> bool:
+        return self.cause not in (None, Cause.COVERED)
+
+
+def findings_of(
+    visited: Mapping[Table, Sequence[Visit]], passes: Passes, plan: RowPlan
+) -> list[Finding]:
+    """The findings of a step, from its visits as it was written and its passes as it was built.
+
+    Those alone decide whether a table is on rows. The plan only says why not.
+    """
+    visited = {**_only_seen_by_the_analysis(plan, visited), **visited}
+    findings = []
+    for table, visits in visited.items():
+        families, gradients = _families(plan, table), passes.gradients_like(table)
+        sites = [x.site for x in passes.over.get(table, ()) if x.depth >= visits[0].depth]
+        if not sites and _owns_its_gradients(table, list(visited), passes, plan):
+            sites = list(gradients)
+        if not sites:
+            findings.append(Finding(table, _rows(visits), _catch_up(plan, families)))
+        elif not _are_few(visits):
+            findings.append(Finding(table, _rows(visits), cause=Cause.COVERED))
+        else:
+            cause, site = _cause(table, visits, gradients, plan) or _unexplained(sites[0])
+            findings.append(Finding(table, _rows(visits), cause=cause, site=site))
+    return sorted(findings, key=lambda x: (x.table.position is None, x.table.position or 0))
+
+
+def _by_kind(visits: Sequence[Visit]) -> list[list[Visit]]:
+    """The lookups and the additions. Those are mostly the same rows, so they do not add up."""
+    return [[x for x in visits if x.is_lookup is kind] for kind in (True, False)]
+
+
+def _are_few(visits: Sequence[Visit]) -> bool:
+    return all(sum(x.share for x in own) <= 1 for own in _by_kind(visits))
+
+
+def _rows(visits: Sequence[Visit]) -> int | None:
+    if any(x.places is None for x in visits):
+        return None
+    return max(sum(x.places or 0 for x in own) for own in _by_kind(visits))
+
+
+def _table_of(plan: RowPlan, source: Var) -> Table:
+    graph = plan.analysis.graph
+    origin = graph.origin(source)
+    if origin in graph.top.inputs:
+        return Table(graph.top.inputs.index(origin), shape(origin), origin.aval.dtype)
+    return Table(None, shape(source), source.aval.dtype)
+
+
+def _sources(plan: RowPlan, family: Family) -> list[Var]:
+    return [x for x in family.members if x not in plan.analysis.derived]
+
+
+def _families(plan: RowPlan, table: Table) -> list[Family]:
+    """The families that have this table as a source, before, in or after its loops."""
+    alike = (x for x in plan.analysis.families() if shape(x.head)[:1] == table.shape[:1])
+    return [x for x in alike if any(_table_of(plan, y) == table for y in _sources(plan, x))]
+
+
+def _catch_up(plan: RowPlan, families: Sequence[Family]) -> bool:
+    deferred = (x for own in plan.groups.values() for group in own for x in group.arrays)
+    return any(plan.analysis.family[x] in families for x in deferred)
+
+
+def _only_seen_by_the_analysis(
+    plan: RowPlan, visited: Mapping[Table, Sequence[Visit]]
+) -> dict[Table, Sequence[Visit]]:
+    """The trained tables that are looked up only after a product, or are given their gradient.
+
+    Of the arguments in such a family that the step returns anew, the first is taken for the table.
+    """
+    analysis, top = plan.analysis, plan.analysis.graph.top
+    returned = {shape(x) for x in top.outputs if x not in top.inputs}
+    found: dict[Table, Sequence[Visit]] = {}
+    for family in analysis.families():
+        count = sum(x.count for x in analysis.gradients(family))
+        tables = {_table_of(plan, x): x for x in _sources(plan, family)}
+        if (
+            not count
+            or not is_profitable(family.head.aval, count)
+            or tables.keys() & visited.keys()
+        ):
+            continue
+        trained = [x for x in tables if x.position is not None and x.shape in returned]
+        if trained:
+            table = min(trained, key=lambda x: x.position or 0)
+            depth = 0 if tables[table] in top.inputs else 1
+            found[table] = [Visit(False, count, 0, depth, None, None)]
+    return found
+
+
+def _owns_its_gradients(
+    table: Table, tables: Sequence[Table], passes: Passes, plan: RowPlan
+) -> bool:
+    """Whether a whole gradient like this table, which is added to no table, must be its own."""
+    alike = [x for x in tables if x.shape == table.shape]
+    if any(x in passes.over for x in alike):
+        return False
+    are_on_rows = [not plan.on_rows.isdisjoint(_families(plan, x)) for x in alike]
+    return all(are_on_rows) or not are_on_rows[alike.index(table)]
+
+
+def _cause(
+    table: Table, visits: Sequence[Visit], gradients: Sequence[Site], plan: RowPlan
+) -> tuple[Cause, Site | None] | None:
+    """Why a table that is looked up in a few places costs a pass, if that can be told."""
+    for visit in visits:
+        if visit.hindrance:
+            return visit.hindrance
+    for site in gradients:
+        if shape(site.equation.outvars[0]) != table.shape:
+            return Cause.PER_EXAMPLE, site
+    analysis, own = plan.analysis, _families(plan, table)
+    with_a_gradient = [
+        family
+        for family in analysis.families()
+        if any(shape(x.table) == table.shape for x in analysis.gradients(family))
+    ]
+    # Where its gradient lies says most, even if that never meets the table.
+    stepping = [x for x in with_a_gradient if x in own]
+    apart = [x for x in with_a_gradient if not analysis.lookups_of(x)]
+    for family in (*stepping, *apart, *own):
+        if family in plan.obstacles:
+            return diagnosed(analysis, plan.obstacles[family])
+    return next(((Cause.ENCLOSED, x.enclosure) for x in visits if x.enclosure), None)
+
+
+def _unexplained(site: Site | None) -> tuple[Cause, Site | None]:
+    return (Cause.NO_RULE, site) if site else (Cause.RETURNS_MORE, None)

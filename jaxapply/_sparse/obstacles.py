@@ -1,0 +1,145 @@
+"""What can keep a table from running on rows, each with what to say about it and its remedy."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from .._jaxpr import Equation, Var
+
+_PARTITION = "give the table another optimizer with `optax.partition`"
+
+
+class Cause(Enum):
+    """Why a table costs a pass. In each `text`, `{}` stands for the operation and its line."""
+
+    def __init__(self, text: str, remedy: str) -> None:
+        self.text, self.remedy = text, remedy
+
+    # Something reads all of the table, or of its gradient.
+    NO_RULE = (
+        "{} needs all of its rows at once",
+        "Look the rows up first, and apply that to them alone. If it is part of the optimizer, "
+        + _PARTITION,
+    )
+    FULL_PRODUCT = (
+        "{} multiplies all of its rows",
+        "Score only rows that you look up, as a sampled softmax does",
+    )
+    PENALTY = (
+        "{} puts all of its rows into the loss",
+        "Penalise only the rows that you look up, or use the optimizer's weight decay",
+    )
+    LOGGED = (
+        "{} reads all of its rows for a value that training does not need",
+        "Compute that value outside the step, and only now and then",
+    )
+    WEIGHT_STATISTIC = (
+        "{} scales its update by a statistic of all its weights",
+        f"Keep that for the other parameters, and {_PARTITION}, such as Adam after "
+        "`optax.clip_by_global_norm`",
+    )
+    UPDATE_STATISTIC = (
+        "{} takes a statistic of its whole update, in which unused rows move",
+        f"If that is clipping, move it to the start of the chain. Otherwise {_PARTITION}",
+    )
+    MAY_BE_NAN = (
+        "{} depends on whether its unused rows give 0 / 0 or 0 * inf",
+        "Make those rows plainly zero, as in `g / (jnp.sqrt(v) + 1e-8)`, `g / jnp.maximum(n, 1)` "
+        "or `jnp.where(g != 0, x, 0)`",
+    )
+    NEW_ARRAY = (
+        "{} makes a new array with all of its rows",
+        "Add noise or dropout to the rows that you look up. If it is part of the optimizer, "
+        + _PARTITION,
+    )
+
+    # The rows outside the batch change.
+    MOVES_BETWEEN_CALLS = (
+        "{} moves the rows that the batch does not use, and these results cannot stay behind",
+        "Use `ja.jit` outermost, with no `jax.jit` or other transformation around it, or put a "
+        "`scan` of many steps under `sparse`",
+    )
+    CANNOT_CATCH_UP = (
+        "{} changes the rows that the batch does not use, in a way that they cannot catch up on",
+        f"Wrap the optimizer in `ja.lazy`, which leaves those rows as they are, or {_PARTITION}",
+    )
+    TRANSFORMED = (
+        "{} changes all of its rows after the update",
+        "Do that to the batch's rows alone, as in `table.at[ids].set(f(table[ids]))`, or to the "
+        "rows as you look them up. In Keras, do the latter in place of a constraint",
+    )
+    ACCUMULATES = (
+        "the optimizer keeps its whole gradient from one call to the next",
+        "Add up the gradients of the micro-batches in a `lax.scan` inside the step, and apply the "
+        "plain optimizer once",
+    )
+    SEVERAL_STEPS = (
+        "{} takes a second step that moves the rows which the batch does not use",
+        "Take one step a call, or take several in a `lax.scan`",
+    )
+
+    # The step hands on more than the table and its slots.
+    RETURNS_GRADIENT = (
+        "the step returns its whole gradient, from {}",
+        "Apply the gradient inside the step, and return only its norm",
+    )
+    RETURNS_MORE = (
+        "the step returns another array with all of its rows, beside the table and its slots",
+        "Return the table and its slots once each, and compute anything else from them outside",
+    )
+    NOT_A_SUM = (
+        "{} gathers its gradient in a way that is not a plain sum",
+        "Add up the gradients as they are, in a `scan` of fixed length, and divide afterwards",
+    )
+
+    # The lookup is hidden.
+    ENCLOSED = (
+        "{} takes all of it in",
+        "Look up its rows before that and pass them in, and keep callbacks out of a branch that "
+        "updates it. If the whole step is in a `shard_map`, put `ja.sparse` inside that",
+    )
+    COPIED_BY_VMAP = (
+        "{} copies it for each item, as `vmap` does for a `cond` or a `while_loop`",
+        "Look up its rows before the `cond` or the loop, and pass them in",
+    )
+    PER_EXAMPLE = (
+        "{} gives each example a gradient with all of its rows",
+        "Differentiate the mean loss of the batch, or take each example's gradient with respect "
+        "to the rows that it looks up",
+    )
+    ONE_HOT = (
+        "{} looks up its rows by multiplying all of them with a one-hot array",
+        "Write `table[ids]`",
+    )
+    JOINED = (
+        "{} joins, pads or slices it before the lookup",
+        "Look up rows of the array itself, with ids that are shifted to fit",
+    )
+    OTHER_AXIS = (
+        "{} does not pick whole rows by its first axis",
+        "Store it with one row for each id along the first axis, and write `table[ids]`. Merge "
+        "several leading axes into one, as in `table[level * rows + ids]`",
+    )
+    SYMBOLIC = (
+        "{} has a symbolic size",
+        "Export a batch of a fixed size, and pad shorter ones",
+    )
+
+    # These are not the program's fault.
+    COVERED = (
+        "the batch uses so much of it that a pass is quicker",
+        "Nothing needs to change",
+    )
+    FAILED = (
+        "jaxapply failed to interpret the step",
+        "The step runs as it was written. Please report this, with the error that the environment "
+        "variable `JAXAPPLY_SAFETY_NET=0` lets through",
+    )
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a tall value, and so its whole family, must be built, and the equation to blame."""
+
+    var: Var
+    cause: Cause
+    equation: Equation | None = None

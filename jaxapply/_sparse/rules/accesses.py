@@ -1,0 +1,273 @@
+"""The equations that read or write a few rows of a table: lookups, and their gradients."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..._core.indexing import narrow
+from ..._core.rows import sums
+from ..._jaxpr import Equation, Var, bind, new_var, shape
+from ..selection import RowSelection
+from ..sharding import on_every_device
+from .rule import PrimitiveRule
+
+_Mode = lax.GatherScatterMode
+
+
+class Access(ABC):
+    """An equation that can run on just the rows that it names.
+
+    Attributes:
+        is_write: Whether its result is as tall as the table. Otherwise it is a lookup.
+        table: The variable whose rows it names: the operand of a lookup, or the result of a write.
+        source: The tall value that it reads or starts from. Without one, it starts from `fill`.
+        operands: Its other variables.
+        count: How many rows it names, with repeats.
+        takes_whole_rows: Whether it reads or adds to all of each row.
+        is_unique: Whether it only adds to whole rows, and promises that they differ.
+    """
+
+    count: int
+    fill: Var | None = None
+    takes_whole_rows = is_unique = False
+
+    def __init__(self, equation: Equation, is_write: bool) -> None:
+        self.equation, self.is_write = equation, is_write
+        self.table = equation.outvars[0] if is_write else equation.invars[0]
+        self.source: Var | None = equation.invars[0]
+        self.operands = equation.invars[1:]
+
+    @property
+    def height(self) -> int:
+        return shape(self.table)[0]
+
+    @abstractmethod
+    def ids(self, operands: Sequence[Any], table: Any) -> Array:
+        """From the values of its `operands`, the rows that it names, or -1 for none."""
+
+    @abstractmethod
+    def read(self, rows: Array, ids: Array, operands: Sequence[Any]) -> Array:
+        """A lookup's result, from one row for each of its ids."""
+
+    @abstractmethod
+    def write(self, rows: Any, places: Any, operands: Sequence[Any], at: RowSelection) -> Array:
+        """The selected rows of a write's result, from those of its source.
+
+        `places` says where its ids lie among the selected rows, or is None if they are the same.
+        """
+
+    def covers(self, write: "Access") -> bool:
+        """Whether this lookup names all the rows that `write` does, each by the same index."""
+        return False
+
+
+class _Indexed(Access):
+    """A gather or a scatter, whose `window` moves along the `axes` that its indices name."""
+
+    def __init__(self, equation: Equation) -> None:
+        name, params = equation.primitive.name, equation.params
+        super().__init__(equation, is_write=name != "gather")
+        window_axes, dropped, self.axes, batched, _ = params["dimension_numbers"]
+        if self.is_write:
+            sizes = iter(shape(equation.invars[2])[i] for i in window_axes)
+            axes = range(len(shape(self.table)))
+            self.window = tuple(1 if i in dropped + batched else next(sizes) for i in axes)
+        else:
+            self.window = tuple(params["slice_sizes"])
+        self.batch = shape(equation.invars[1])[:-1]
+        self.count = math.prod(self.batch)
+        self.takes_whole_rows = (
+            name in ("gather", "scatter-add")
+            and self.window[1:] == shape(self.table)[1:]
+            and all(i >= len(self.batch) for i in window_axes)
+            and not batched
+        )
+        # Without a check of the bounds, XLA clamps an index to read and drops it to write.
+        is_unchecked = params["mode"] == _Mode.PROMISE_IN_BOUNDS
+        self.clamps = params["mode"] == _Mode.CLIP or (is_unchecked and not self.is_write)
+        is_promised = self.is_write and params["unique_indices"]
+        self.is_unique = is_promised and self.takes_whole_rows and not self.clamps
+
+    def ids(self, operands: Sequence[Any], table: Any) -> Array:
+        columns = list(jnp.unstack(as_int32(on_every_device(operands[0], table)), axis=-1))
+        ids = columns.pop(self.axes.index(0))
+        if self.clamps:
+            return jnp.clip(ids, 0, self.height - 1)
+        if self.takes_whole_rows:  # It starts each at 0, as under `vmap`, or else misses the table.
+            for column in columns:
+                ids = jnp.where(column == 0, ids, -1)
+        return narrow(ids, self.height)
+
+    def covers(self, write: Access) -> bool:
+        return (
+            isinstance(write, _Indexed)
+            and write.is_write
+            and write.takes_whole_rows
+            and self.takes_whole_rows
+            and (self.height, self.axes) == (write.height, write.axes)
+            and write.operands[0] is self.operands[0]
+            and self.clamps >= write.clamps
+        )
+
+    def read(self, rows: Array, ids: Array, operands: Sequence[Any]) -> Array:
+        if not self.takes_whole_rows:
+            places = jnp.arange(self.count, dtype=jnp.int32).reshape(self.batch)
+            return self._at_places(rows, jnp.where(ids < 0, -1, places), *operands)
+        rows = rows.reshape(shape(self.equation.outvars[0]))
+        fill_value = self.equation.params["fill_value"]
+        if self.clamps or fill_value == 0:
+            return rows
+        is_missing = jnp.expand_dims(ids < 0, range(ids.ndim, rows.ndim))
+        return jnp.where(is_missing, np.array(fill_value, rows.dtype), rows)
+
+    def write(self, rows: Any, places: Any, operands: Sequence[Any], at: RowSelection) -> Array:
+        if self.takes_whole_rows:
+            return _with_sums(rows, operands[1], self.batch, places, at, self.table)
+        return self._at_places(rows, places, *operands)
+
+    def _at_places(self, rows: Array, places: Array, indices: Array, *updates: Array) -> Array:
+        """The equation on `rows` in place of the table, and on `places` in place of its ids."""
+        indices = as_int32(indices).at[..., self.axes.index(0)].set(places)
+        promises = {"indices_are_sorted": False, "unique_indices": False}
+        return bind(self.equation, rows, indices, *updates, **promises)[0]
+
+
+def _with_sums(
+    rows: Array, values: Array, batch: tuple[int, ...], places: Any, at: RowSelection, table: Var
+) -> Array:
+    """The selected `rows` of a table, with each of a batch of `values` added at its place."""
+    values = on_every_device(values, at.table, len(batch))
+    if places is None:
+        added = jnp.reshape(values, (math.prod(batch), *shape(table)[1:]))
+    else:
+        added = sums(jnp.reshape(values, places.shape + shape(table)[1:]), places, at.room)
+    added = at.laid_out(at.dealt(added), table.aval)
+    return (rows.astype(added.dtype) + added).astype(rows.dtype)
+
+
+def as_int32(indices: Array) -> Array:
+    """Indices of any integer type. One too large for int32 stays out of every table's range."""
+    limits, wanted = jnp.iinfo(indices.dtype), jnp.iinfo(jnp.int32)
+    if limits.max > wanted.max:
+        indices = jnp.clip(indices, max(limits.min, -1), wanted.max)
+    return jnp.asarray(indices, jnp.int32)
+
+
+class _Dynamic(Access):
+    """Consecutive rows from a traced start, as in `table[id]`."""
+
+    def __init__(self, equation: Equation) -> None:
+        super().__init__(equation, is_write=equation.primitive.name == "dynamic_update_slice")
+        self.count = shape(equation.invars[1] if self.is_write else equation.outvars[0])[0]
+
+    def ids(self, operands: Sequence[Any], table: Any) -> Array:
+        start = as_int32(jnp.asarray(operands[1 if self.is_write else 0]))
+        start = jnp.clip(start, 0, self.height - self.count)
+        return start + jnp.arange(self.count, dtype=jnp.int32)
+
+    def read(self, rows: Array, ids: Array, operands: Sequence[Any]) -> Array:
+        return bind(self.equation, rows, *operands)[0]  # The start clamps to the first row.
+
+    def write(self, rows: Any, places: Any, operands: Sequence[Any], at: RowSelection) -> Array:
+        (written,) = bind(self.equation, rows[places], *operands)
+        return rows.at[places].set(written, unique_indices=True)
+
+
+class _Static(Access):
+    """Evenly spaced rows, as in `table[3]`, whose gradient is a `pad` with no tall operand."""
+
+    def __init__(self, equation: Equation) -> None:
+        params = equation.params
+        super().__init__(equation, is_write=equation.primitive.name == "pad")
+        if self.is_write:
+            self.source, self.operands, self.fill = None, equation.invars, equation.invars[1]
+            low, high, gap = params["padding_config"][0]
+            crops = min(low, high) < 0
+            self.range = range(0) if crops else range(low, self.height - high, gap + 1)
+        else:
+            stride = (params["strides"] or (1,))[0]
+            self.range = range(params["start_indices"][0], params["limit_indices"][0], stride)
+        self.count = len(self.range)
+
+    def ids(self, operands: Sequence[Any], table: Any) -> Array:
+        return jnp.arange(self.range.start, self.range.stop, self.range.step, jnp.int32)
+
+    def read(self, rows: Array, ids: Array, operands: Sequence[Any]) -> Array:
+        params = self.equation.params
+        every_row = {"start_indices": 0, "limit_indices": self.count, "strides": 1}
+        changes = {key: (x, *params[key][1:]) for key, x in every_row.items() if params[key]}
+        return bind(self.equation, rows, **changes)[0]
+
+    def write(self, rows: Any, places: Any, operands: Sequence[Any], at: RowSelection) -> Array:
+        values, fill = operands
+        within_rows = (0, 0, 0), *self.equation.params["padding_config"][1:]
+        rows = jnp.full((at.room, *shape(self.table)[1:]), fill)
+        return rows.at[places].set(lax.pad(values, fill, within_rows), unique_indices=True)
+
+
+class Accumulated(Access):
+    """The sum of the gradients of a scan's rounds. Its `operands` are their ids and rows."""
+
+    takes_whole_rows = True
+
+    def __init__(self, scan: Equation, source: Var, total: Var, rounds: int, each: int) -> None:
+        super().__init__(scan, is_write=True)
+        self.source, self.table = source, total
+        self.count, self._batch = rounds * each, (rounds, each)
+        ids = jax.core.ShapedArray(self._batch, np.dtype(np.int32))
+        rows = jax.core.ShapedArray(self._batch + shape(total)[1:], total.aval.dtype)
+        self.operands = [new_var(ids), new_var(rows)]
+
+    def ids(self, operands: Sequence[Any], table: Any) -> Array:
+        return operands[0]
+
+    def read(self, rows: Array, ids: Array, operands: Sequence[Any]) -> Array:
+        raise TypeError("a sum of gradients is not a lookup")
+
+    def write(self, rows: Any, places: Any, operands: Sequence[Any], at: RowSelection) -> Array:
+        return _with_sums(rows, operands[1], self._batch, places, at, self.table)
+
+
+def _has_fixed_rows(equation: Equation) -> bool:
+    """Whether its first operand has rows, its result is not empty, and no size is symbolic."""
+    sizes = [n for x in (*equation.invars, *equation.outvars) for n in shape(x)]
+    if any(map(jax.export.is_symbolic_dim, sizes)):
+        return False
+    return bool(shape(equation.invars[0])) and 0 not in shape(equation.outvars[0])
+
+
+def _if_few(access: Access) -> Access | None:
+    """A slice that has most of the rows is a pass over them, and not an access."""
+    return access if 0 < 2 * access.count <= access.height else None
+
+
+def indexed_access(equation: Equation) -> Access | None:
+    if not _has_fixed_rows(equation) or equation.params["mode"] == _Mode.ONE_HOT:
+        return None
+    access = _Indexed(equation)
+    names_single_rows = 0 in access.axes and access.window[0] == 1
+    return access if names_single_rows and access.count else None
+
+
+def dynamic_access(equation: Equation) -> Access | None:
+    return _if_few(_Dynamic(equation)) if _has_fixed_rows(equation) else None
+
+
+def static_access(equation: Equation) -> Access | None:
+    return _if_few(_Static(equation)) if _has_fixed_rows(equation) else None
+
+
+SCATTERS = "scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"
+
+# `slice` and `pad` also work within rows, so their rules are in `shapes`.
+RULES: dict[str, PrimitiveRule] = {
+    **dict.fromkeys(("gather", *SCATTERS), PrimitiveRule(access=indexed_access)),
+    "dynamic_slice": PrimitiveRule(access=dynamic_access),
+    "dynamic_update_slice": PrimitiveRule(access=dynamic_access),
+}

@@ -1,0 +1,82 @@
+"""Says how values are split over devices, so that a step on rows never moves a table.
+
+On explicit axes a value's type says how it is split. On automatic ones a traced function cannot
+see that, and can only constrain what is as small as the batch.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .._core.indexing import shard_like
+from .._jaxpr import Var
+
+
+def is_explicit(var: Var) -> bool:
+    return bool(var.aval.sharding.mesh.explicit_axes)
+
+
+def spec_of(x: Any) -> PartitionSpec:
+    """How an array, or a value of this type, is split over explicit axes."""
+    return (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding.spec
+
+
+def on_every_device(x: Array, table: Any, batch_axes: int | None = None) -> Array:
+    """All of a batch on each device of a table of this type.
+
+    The axes of `x` after its `batch_axes`, if it has any, are split as a row of the table is.
+    """
+    mesh = jax.typeof(x).sharding.mesh if table.sharding.mesh.empty else table.sharding.mesh
+    batch = [None] * (x.ndim if batch_axes is None else batch_axes)
+    if mesh.explicit_axes:
+        has_rows = x.shape[len(batch) :] == table.shape[1:]
+        columns = spec_of(table)[1:] if has_rows else ()
+        return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*batch, *columns)))
+    if mesh.auto_axes:
+        free = [PartitionSpec.UNCONSTRAINED] * (x.ndim - len(batch))
+        sharding = NamedSharding(mesh, PartitionSpec(*batch, *free))
+        return jax.lax.with_sharding_constraint(x, sharding)
+    return x
+
+
+def typed_like(x: Array, var: Var) -> Array:
+    """`x`, with the weak type and the explicit sharding of the variable that it stands for."""
+    like = var.aval
+    if not isinstance(like, jax.core.ShapedArray):
+        return x
+    if jax.typeof(x).weak_type and not like.weak_type:
+        x = jax.lax.convert_element_type(x, like.dtype)
+    if jax.typeof(x).sharding.mesh.explicit_axes and not like.sharding.mesh.empty:
+        with jax.sharding.use_abstract_mesh(like.sharding.mesh):
+            return jax.sharding.reshard(x, like.sharding)
+    return x
+
+
+def side_by_side(function: Callable[..., list[Array]], arrays: list[Array]) -> list[Array]:
+    """The arrays after `function(first row, parts)`, for parts whose rows lie on one device.
+
+    A split of the rows divides both their number and the mesh, so this needs no sight of it.
+    """
+    table = jax.typeof(arrays[0])
+    mesh, height, row_axes = table.sharding.mesh, table.shape[0], spec_of(table)[0]
+    axes = (*mesh.auto_axes, *jax.tree.leaves(row_axes))
+    count = math.gcd(height, math.prod(mesh.shape[x] for x in axes))
+    if count == 1:
+        return function(0, arrays)
+
+    def reshaped(x: Array, leading: tuple[int, ...], replaced: int) -> Array:
+        """`x`, with the `leading` sizes in place of so many of its first axes."""
+        spec = PartitionSpec(row_axes, *[None] * (len(leading) - 1), *spec_of(x)[replaced:])
+        sharding = NamedSharding(mesh, spec) if mesh.explicit_axes else None
+        return jax.lax.reshape(x, leading + x.shape[replaced:], out_sharding=sharding)
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        firsts = reshaped(jnp.arange(0, height, height // count, jnp.int32), (count,), 1)
+        parts = [reshaped(x, (count, height // count), 1) for x in arrays]
+        joined = [reshaped(x, (height,), 2) for x in jax.vmap(function)(firsts, parts)]
+        return [shard_like(new, old) for new, old in zip(joined, arrays, strict=True)]
