@@ -17,11 +17,20 @@ from .._sparse import report
 from .._sparse.analysis import analysed
 from .._sparse.diagnosis import diagnosed
 from .._sparse.inlining import inlined
+from .._sparse.obstacles import Cause
 from .._sparse.planning import Goal, RowPlan, planned
 from .._sparse.tracing import traced
 from .._trees import Skeleton, split
 
 OP = "update_rows"
+
+# Only the optimizer is traced, so a remedy that changes the loss or the decorator would not fit.
+_OTHER_OPTIMIZER = "Give the table another optimizer with `optax.partition`"
+_REMEDIES = {
+    Cause.WEIGHT_STATISTIC: Cause.WEIGHT_STATISTIC.remedy,
+    Cause.UPDATE_STATISTIC: Cause.UPDATE_STATISTIC.remedy,
+    Cause.LOGGED: "Take that out of `tx`, or keep it off the table with `optax.partition`",
+}
 
 
 def spread(table: Array, ids: Array, rows: Array) -> Array:
@@ -78,6 +87,7 @@ def planned_by_hand(jaxpr: Any, tables: Sequence[int], params: Tree) -> RowPlan:
     for i in tables:
         if obstacle := plan.obstacles.get(analysis.family[top.inputs[i]]):
             name = "params" + keystr(arrays_of(params)[1].paths()[i])
-            reason = report.why(*diagnosed(analysis, obstacle))
+            cause, site = diagnosed(analysis, obstacle)
+            reason = f"{report.why(cause, site)}. {_REMEDIES.get(cause, _OTHER_OPTIMIZER)}."
             raise ValueError(f"{OP}: `tx` cannot run on the rows of `{name}`, because {reason}")
     return plan

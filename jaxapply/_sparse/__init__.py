@@ -16,6 +16,7 @@
     ledger/      the formulas of idle rows, and how those rows catch up
     groups       which arrays catch up together
     profit       when rows are quicker than a pass, with `bags`
+    phases       whether an equation is part of the loss, of the optimizer, or of neither
     obstacles    what can keep a table dense, each with its remedy
     selection    some rows of a table, on the devices that own them, with `sharding`
     messages     the user's own line of code

@@ -1,191 +1,148 @@
-"""Works out what an obstacle is in the user's terms, so that the remedy fits the program."""
+"""Works out what an obstacle is in the user's terms, so that the remedy fits the program.
+
+The analysis only knows that an equation reads all of a table, or that idle rows move in a way that
+has no formula. Whether that is a penalty, a logged norm or a constraint depends on its `Phase`.
+"""
 
 from collections.abc import Iterable
 
 import jax.numpy as jnp
 
-from .._jaxpr import Equation, Var, dtype, inner_jaxprs, is_differentiated, reachable, shape
-from .analysis import Family, RowAnalysis
+from .._jaxpr import Equation, Var, dtype, inner_jaxprs, reachable, shape
+from .analysis import RowAnalysis
 from .checking import Site
+from .graph import StepGraph
 from .ledger import formulas
 from .ledger.basis import has_two_forms_of_a_term
 from .obstacles import Cause, Obstacle
-from .rules import Access, rule_of
+from .phases import Phase, Phases, computed_from, site_of
+from .rules import rule_of
+
+_Blame = tuple[Cause, Equation | None]
 
 
 def diagnosed(analysis: RowAnalysis, obstacle: Obstacle) -> tuple[Cause, Site | None]:
     """The most specific cause of an obstacle, and the equation to blame."""
-    return _Diagnosis(analysis, analysis.family[obstacle.var]).of(obstacle)
+    cause, equation = _blame(analysis, obstacle)
+    return cause, site_of(analysis.graph, equation) if equation else None
 
 
-class _Diagnosis:
-    """Questions about one family."""
+def _blame(analysis: RowAnalysis, obstacle: Obstacle) -> _Blame:
+    var, cause, equation = obstacle.var, obstacle.cause, obstacle.equation
+    phases = Phases(analysis, analysis.family[var])
+    if cause is Cause.CANNOT_CATCH_UP:
+        return _why_it_cannot_catch_up(analysis, phases, var)
+    if cause is Cause.RETURNS_GRADIENT and var not in phases.results:
+        # It is not returned after all: a loop carries it, as in a line search.
+        return Cause.NO_RULE, next((x for stored, x in analysis.stored if stored is var), None)
+    if equation is None:
+        return cause, _first_to_move_idle_rows(analysis, var)
+    if cause in (Cause.NO_RULE, Cause.NEW_ARRAY) and _encloses(equation):
+        return Cause.ENCLOSED, equation
+    if cause is Cause.NO_RULE:
+        return _why_it_is_read(analysis, phases.of(equation), var, equation), equation
+    return cause, equation
 
-    def __init__(self, analysis: RowAnalysis, family: Family) -> None:
-        self._analysis, self._graph, self._family = analysis, analysis.graph, family
-        blocks = self._graph.blocks()
-        self._results = [x for b in blocks for x in b.outputs if analysis.family.get(x) is family]
 
-    def of(self, obstacle: Obstacle) -> tuple[Cause, Site | None]:
-        cause, equation = obstacle.cause, obstacle.equation
-        if cause is Cause.CANNOT_CATCH_UP:
-            cause, equation = self._why_it_cannot_catch_up(obstacle.var)
-        elif equation is None:
-            equation = self._culprit(obstacle.var)
-        elif cause in (Cause.NO_RULE, Cause.NEW_ARRAY) and _encloses(equation):
-            cause = Cause.ENCLOSED
-        elif cause is Cause.NO_RULE:
-            cause = self._why_it_is_read(obstacle.var, equation)
-        return cause, self._site(equation) if equation else None
+def _why_it_is_read(analysis: RowAnalysis, phase: Phase, var: Var, equation: Equation) -> Cause:
+    """The cause of an equation that reads all the rows of `var`."""
+    is_product = _is_a_product(analysis.graph, equation)
+    is_statistic = rule_of(equation).reduction is not None and not is_product
+    if phase in (Phase.LOSS, Phase.LOGGING) and is_product:
+        return Cause.FULL_PRODUCT
+    if phase is Phase.LOGGING:
+        return Cause.LOGGED
+    if phase is Phase.AFTER_THE_UPDATE:
+        return Cause.TRANSFORMED
+    if not is_statistic:
+        return Cause.NO_RULE
+    if phase is Phase.LOSS:
+        return Cause.NO_RULE if _comes_before_a_lookup(analysis, equation) else Cause.PENALTY
+    has_a_gradient_in_it = bool(analysis.writes[var])
+    return Cause.UPDATE_STATISTIC if has_a_gradient_in_it else Cause.WEIGHT_STATISTIC
 
-    def _site(self, equation: Equation) -> Site:
-        return Site(
-            equation, self._graph.callers.get(next(iter(equation.outvars), self._family.head), ())
-        )
 
-    def _is_in_the_loss(self, equation: Equation) -> bool:
-        return any(map(is_differentiated, (equation, *self._site(equation).callers)))
+def _why_it_cannot_catch_up(analysis: RowAnalysis, phases: Phases, var: Var) -> _Blame:
+    """The cause of idle rows that move, in `var` or its family, in a way that no ledger records."""
+    results = phases.results or [var]
+    for result in results:
+        if reset := _reset_of_a_running_total(analysis, result):
+            return Cause.ACCUMULATES, reset
+    without_a_formula = (x for x in results if analysis.idle[x].formula is None)
+    culprit = _first_to_move_idle_rows(analysis, next(without_a_formula, var))
+    if any(has_two_forms_of_a_term(analysis.idle[x].formula) for x in results):
+        return Cause.SEVERAL_STEPS, next(iter(phases.last_updates), culprit)
+    phase = phases.of(culprit) if culprit else Phase.OPTIMIZER
+    causes = {Phase.LOSS: Cause.PENALTY, Phase.AFTER_THE_UPDATE: Cause.TRANSFORMED}
+    return causes.get(phase, Cause.CANNOT_CATCH_UP), culprit
 
-    def _why_it_is_read(self, var: Var, equation: Equation) -> Cause:
-        is_product = equation.primitive.name in ("dot_general", "transpose")
-        is_reduction = rule_of(equation).reduction is not None and not is_product
-        is_needed = self._trains(equation)
-        if self._is_in_the_loss(equation) or (is_product and not is_needed):
-            if is_product and self._feeds_a_product(equation):
-                return Cause.FULL_PRODUCT
-            return (
-                Cause.PENALTY
-                if is_reduction and not self._is_looked_up(equation)
-                else Cause.NO_RULE
-            )
-        if not is_needed:
-            return Cause.LOGGED
-        if self._follows_the_update([var]):
-            return Cause.TRANSFORMED
-        if not is_reduction:
-            return Cause.NO_RULE
-        return Cause.UPDATE_STATISTIC if self._analysis.writes[var] else Cause.WEIGHT_STATISTIC
 
-    def _why_it_cannot_catch_up(self, var: Var) -> tuple[Cause, Equation | None]:
-        formula = {x: self._analysis.idle[x].formula for x in self._results or [var]}
-        worst = next((x for x in formula if formula[x] is None), var)
-        culprit = self._culprit(worst)
-        if any(map(self._is_a_running_total, self._results)):
-            return Cause.ACCUMULATES, None
-        if any(map(has_two_forms_of_a_term, formula.values())):
-            return Cause.SEVERAL_STEPS, self._last_updates()[0] if self._last_updates() else culprit
-        if culprit and self._is_in_the_loss(culprit):
-            return Cause.PENALTY, culprit
-        if culprit and self._follows_the_update(culprit.invars):
-            return Cause.TRANSFORMED, culprit
-        return Cause.CANNOT_CATCH_UP, culprit
+def _first_to_move_idle_rows(analysis: RowAnalysis, var: Var) -> Equation | None:
+    """The first equation on the way to `var` that loses track of idle rows, or else moves them."""
 
-    def _culprit(self, var: Var) -> Equation | None:
-        """The first equation on the way to `var` that changes idle rows, or loses track of them."""
+    def trouble(x: Var) -> int:
+        formula = analysis.idle[x].formula
+        is_harmless = formulas.constant(formula) is not None or formulas.unchanged(formula)
+        if is_harmless or x not in analysis.derived:
+            return 0
+        return 2 if formula is None else 1
 
-        def trouble(x: Var) -> int:
-            formula = self._analysis.idle[x].formula
-            is_harmless = formulas.constant(formula) is not None or formulas.unchanged(formula)
-            if is_harmless or x not in self._analysis.derived:
-                return 0
-            return 2 if formula is None else 1
-
-        while self._graph.operands(var):
-            worst = max(self._graph.operands(var), key=trouble)
-            if trouble(worst) < max(trouble(var), 1):
-                break
-            var = worst
-        return self._graph.maker.get(var)
-
-    def _later(self, variables: Iterable[Var]) -> list[Var]:
-        """These values, and all that are computed from them."""
-        return reachable(
-            variables, lambda x: (y for user in self._graph.users(x) for y in user.outvars)
-        )
-
-    def _trains(self, equation: Equation) -> bool:
-        """Whether some array with a row for each of the table's is computed from its results."""
-        outputs = {x for block in self._graph.blocks() for x in block.outputs}
-        height = shape(self._family.head)[:1]
-        loops = self._graph.loops
-        later = reachable(
-            equation.outvars,
-            lambda x: (
-                y for user in self._graph.users(x) if user not in loops for y in user.outvars
-            ),
-        )
-        return any(
-            x in outputs and shape(x)[:1] == height and x in self._analysis.family for x in later
-        )
-
-    def _feeds_a_product(self, equation: Equation) -> bool:
-        users = self._graph.users(equation.outvars[0])
-        return any(x.primitive.name == "dot_general" for x in (equation, *users))
-
-    def _is_looked_up(self, equation: Equation) -> bool:
-        """Whether rows are looked up in something that is made of its results."""
-        tables = {
-            x.table for x in self._analysis.lookups.values() if not self._analysis.writes[x.table]
-        }
-        return not tables.isdisjoint(self._later(equation.outvars))
-
-    def _last_updates(self) -> list[Equation]:
-        """The additions of a change to the weights after which no other comes."""
-        tables = {self._graph.origin(x.table) for x in self._analysis.lookups_of(self._family)}
-
-        def keeps_the_weights(var: Var) -> bool:
-            shares = formulas.linear_part(self._analysis.idle[var].formula)
-            return any(
-                self._graph.origin(x) in tables and share.known > 0.5 for x, share in shares.items()
-            )
-
-        updates = []
-        for var in self._family.members:
-            how = self._analysis.derived.get(var)
-            equation = how.equation if isinstance(how, Access) else how
-            if equation is None or equation.primitive.name not in ("add", "sub", "scatter-add"):
-                continue
-            tall = (x for x in equation.invars if x in self._analysis.family)
-            if self._analysis.writes[var] and any(map(keeps_the_weights, tall)):
-                updates.append(equation)
-        results = {x.outvars[0] for x in updates}
-        return [x for x in updates if results.isdisjoint(self._later(x.outvars)[1:])]
-
-    def _follows_the_update(self, variables: Iterable[Var]) -> bool:
-        after = self._later(x.outvars[0] for x in self._last_updates())
-        return not set(after).isdisjoint(variables)
-
-    def _is_a_running_total(self, result: Var) -> bool:
-        """Whether a result is a stored array plus gradients, which a flag now and then resets."""
-        formula = self._analysis.idle[result].formula
-        arrays = formulas.linear_part(formula)
-        if not formula or len(formula) != 1 or not arrays or not self._analysis.writes[result]:
-            return False
-        is_member = self._analysis.family.__contains__
-        earlier = reachable([result], lambda x: filter(is_member, self._graph.operands(x)))
-        holders = (x for x in earlier if formulas.linear_part(self._analysis.idle[x].formula))
-        return any(self._resets(self._graph.maker[x]) for x in holders if x in self._graph.maker)
-
-    def _resets(self, equation: Equation) -> bool:
-        """Whether it multiplies by a traced flag, or picks zero by one."""
-        idle = [self._analysis.idle[x] for x in equation.invars]
-        if equation.primitive.name == "select_n":
-            is_flag = formulas.constant(idle[0].formula) is not None and idle[0].number is None
-            return is_flag and any(x.is_zero for x in idle[1:])
-        return equation.primitive.name == "mul" and any(map(self._is_a_flag, equation.invars))
-
-    def _is_a_flag(self, var: Var) -> bool:
-        """Whether it is a traced boolean scalar, as a number and perhaps subtracted from 1."""
-
-        def before(x: Var) -> Iterable[Var]:
-            name = self._graph.maker[x].primitive.name if x in self._graph.maker else ""
-            keeps = name in ("convert_element_type", "sub", "broadcast_in_dim")
-            return self._graph.operands(x) if keeps else ()
-
-        return any(not shape(x) and dtype(x) == jnp.bool_ for x in reachable([var], before))
+    graph = analysis.graph
+    while graph.operands(var):
+        worst = max(graph.operands(var), key=trouble)
+        if trouble(worst) < max(trouble(var), 1):
+            break
+        var = worst
+    return graph.maker.get(var)
 
 
 def _encloses(equation: Equation) -> bool:
     """Whether it is a branch, a `shard_map` or the like, which runs a program on whole arrays."""
-    inputs = (x for jaxpr in inner_jaxprs(equation) for x in (*jaxpr.invars, *jaxpr.outvars))
-    return equation.primitive.name != "jit" and any(map(shape, inputs))
+    ends = (x for jaxpr in inner_jaxprs(equation) for x in (*jaxpr.invars, *jaxpr.outvars))
+    return equation.primitive.name != "jit" and any(map(shape, ends))
+
+
+def _is_a_product(graph: StepGraph, equation: Equation) -> bool:
+    """Whether it is a matrix product, or transposes an array for one."""
+    is_transpose = equation.primitive.name == "transpose"
+    candidates = graph.users(equation.outvars[0]) if is_transpose else [equation]
+    return any(x.primitive.name == "dot_general" for x in candidates)
+
+
+def _comes_before_a_lookup(analysis: RowAnalysis, equation: Equation) -> bool:
+    """Whether rows are looked up in something made of its results, such as a centred table."""
+    tables = {x.table for x in analysis.lookups.values() if not analysis.writes[x.table]}
+    return not tables.isdisjoint(computed_from(analysis.graph, equation.outvars))
+
+
+def _reset_of_a_running_total(analysis: RowAnalysis, result: Var) -> Equation | None:
+    """If a result is one stored array plus gradients, the equation that now and then zeroes it."""
+    graph, formula = analysis.graph, analysis.idle[result].formula
+    is_one_array = bool(formulas.linear_part(formula)) and len(formula or ()) == 1
+    if not is_one_array or not analysis.writes[result]:
+        return None
+    earlier = reachable([result], lambda x: (y for y in graph.operands(x) if y in analysis.family))
+    totals = (x for x in earlier if formulas.linear_part(analysis.idle[x].formula))
+    makers = (graph.maker[x] for x in totals if x in graph.maker)
+    return next((x for x in makers if _resets(analysis, x)), None)
+
+
+def _resets(analysis: RowAnalysis, equation: Equation) -> bool:
+    """Whether it multiplies by a traced flag, or picks zero by one."""
+    name = equation.primitive.name
+    if name == "select_n":
+        choice, *cases = (analysis.idle[x] for x in equation.invars)
+        is_traced = formulas.constant(choice.formula) is not None and choice.number is None
+        return is_traced and any(x.is_zero for x in cases)
+    return name == "mul" and any(_is_a_flag(analysis.graph, x) for x in equation.invars)
+
+
+def _is_a_flag(graph: StepGraph, var: Var) -> bool:
+    """Whether it is a traced boolean scalar, as a number and perhaps subtracted from 1."""
+
+    def before(x: Var) -> Iterable[Var]:
+        name = graph.maker[x].primitive.name if x in graph.maker else ""
+        is_passed_on = name in ("convert_element_type", "sub", "broadcast_in_dim")
+        return graph.operands(x) if is_passed_on else ()
+
+    return any(not shape(x) and dtype(x) == jnp.bool_ for x in reachable([var], before))

@@ -44,7 +44,7 @@ class Cause(Enum):
     MAY_BE_NAN = (
         "{} depends on whether its unused rows give 0 / 0 or 0 * inf",
         "Make those rows plainly zero, as in `g / (jnp.sqrt(v) + 1e-8)`, `g / jnp.maximum(n, 1)` "
-        "or `jnp.where(g != 0, x, 0)`",
+        f"or `jnp.where(g != 0, x, 0)`. If it is part of the optimizer, {_PARTITION}",
     )
     NEW_ARRAY = (
         "{} makes a new array with all of its rows",

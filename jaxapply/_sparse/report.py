@@ -129,15 +129,16 @@ def dense_tables(step: Interpretation, names: Sequence[str]) -> str:
     for cause, findings in by_cause.items():
         tables = listed([name_of(x.table, names) for x in findings])
         verb = "steps" if len(findings) == 1 else "step"
-        sentences.append(f"{tables} {verb} densely, because {why(cause, findings[0].site)}")
+        reason = why(cause, findings[0].site)
+        sentences.append(f"{tables} {verb} densely, because {reason}. {cause.remedy}.")
     return " ".join(sentences)
 
 
 def why(cause: Cause, site: Site | None) -> str:
-    """The cause with the operation and the user's line, and then the remedy."""
+    """The text of a cause, with the operation to blame and the user's line."""
     line = _users_line(site)
     where = _operation(site) + (f" at {line}" if line else "")
-    return f"{cause.text.format(where)}. {cause.remedy}."
+    return cause.text.format(where)
 
 
 def _operation(site: Site | None) -> str:

@@ -148,7 +148,7 @@ def test_none_for_a_whole_subtree_does_not_hide_a_fault():
         rows = ja.select_rows(params, {"table": [1]})
         return ja.update_rows(tx, rows.params | {"frozen": None}, tx.init(params), params, rows)
 
-    with pytest.raises(ValueError, match="needs all of its rows"):
+    with pytest.raises(ValueError, match="a statistic of its whole update"):
         jax.eval_shape(one_step, params)
 
 

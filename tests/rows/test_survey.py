@@ -1,5 +1,6 @@
 """Every transform of Optax gives the values of its dense step on rows, or is refused."""
 
+import re
 import warnings
 from functools import partial
 
@@ -12,6 +13,7 @@ import survey
 from steps import HEIGHT, TABLE, close, in_calls, scanned, strictly
 
 import jaxapply as ja
+from jaxapply._sparse.obstacles import Cause
 
 each = pytest.mark.parametrize
 PARAMS = {"dense": np.float32([1, -2, 0.5, 1]), "embedding": TABLE}
@@ -36,11 +38,34 @@ ROW_BY_ROW = """MultiSteps acprop adabelief adamax adamaxw adan belief cocob kee
     madgrad"""
 # `update_rows` takes the same and noise, but no step that spans calls or that needs the loss.
 NOISY = "add_noise noisy_sgd"
-NOT_BY_HAND = "MultiSteps apply_every backtracking_linesearch sam"
+SPAN_CALLS = "MultiSteps apply_every sam"
+NEED_THE_LOSS = """backtracking_linesearch hutchinson_estimator_diag_hessian lbfgs sophia
+    zoom_linesearch"""
+# Why each of the others is dense in every way.
+NEED_ALL_ROWS = {
+    Cause.WEIGHT_STATISTIC: """adaptive_grad_clip distance_over_gradients dog dowg fromage lamb lars
+        mechanize param_block_norm param_block_rms trust_ratio""",
+    Cause.UPDATE_STATISTIC: "momo sm3",
+    Cause.MAY_BE_NAN: "adafactor dadapt_adamw prodigy",
+    Cause.NEW_ARRAY: f"{NOISY} hutchinson_estimator_diag_hessian sophia",
+    Cause.NO_RULE: "flatten galore lbfgs momo_adam muon zoom_linesearch",
+}
+# `update_rows` drops the unused rows, so it meets another obstacle first in these.
+BY_HAND = {"adafactor": Cause.WEIGHT_STATISTIC, "momo": Cause.MAY_BE_NAN}
 
 
 def among(name, *lists):
     return any({name, name.removeprefix("scale_by_")} & {*x.split()} for x in lists)
+
+
+def why_all_rows(name):
+    (cause,) = (cause for cause, names in NEED_ALL_ROWS.items() if among(name, names))
+    return cause
+
+
+def pattern(cause):
+    """Matches the text of a cause, whatever the operation."""
+    return "because " + re.escape(cause.text).replace(re.escape("{}"), ".*")
 
 
 @pytest.fixture(autouse=True)
@@ -102,10 +127,14 @@ def check_update_rows(tx, name=""):
 @pytest.mark.slow
 def test_update_rows(name):
     tx = survey.build(name)
-    if among(name, LEAVE_ROWS, CATCH_UP, ROW_BY_ROW, NOISY) and not among(name, NOT_BY_HAND):
+    if among(name, SPAN_CALLS):
+        refused(tx, "`opt_state` must finish each step in one call", name)
+    elif among(name, NEED_THE_LOSS):
+        refused(tx, "`(value|obj)_fn` must be left out", name)
+    elif among(name, LEAVE_ROWS, CATCH_UP, ROW_BY_ROW, NOISY):
         check_update_rows(tx, name)
     else:
-        refused(tx, "", name)
+        refused(tx, ".*" + pattern(BY_HAND.get(name) or why_all_rows(name)), name)
 
 
 def in_one_call(train):
@@ -124,10 +153,16 @@ def check_runs(tx, name, *runs, tolerance=1e-6):
         close(run(step, start(tx), BATCHES), expected, tolerance)
 
 
-def check_refusals(tx, name, *runs):
+def check_refusals(tx, name, message, *runs):
     for run in runs:
-        with pytest.raises(ValueError, match=r"^(sparse|jit|lazy): "):
+        with pytest.raises(ValueError, match=message):
             run(partial(dense_step, name, tx), start(tx), BATCHES)
+
+
+def why_dense(name):
+    if name == "MultiSteps":
+        return Cause.ACCUMULATES
+    return Cause.CANNOT_CATCH_UP if among(name, ROW_BY_ROW) else why_all_rows(name)
 
 
 def is_a_part(name):
@@ -142,10 +177,10 @@ def test_sparse_and_jit(name):
     if among(name, LEAVE_ROWS):
         check_runs(tx, name, STEP_BY_STEP, in_calls)
     elif among(name, CATCH_UP):
-        check_refusals(tx, name, STEP_BY_STEP)
+        check_refusals(tx, name, pattern(Cause.MOVES_BETWEEN_CALLS), STEP_BY_STEP)
         check_runs(tx, name, IN_A_SCAN, in_calls)
     else:
-        check_refusals(tx, name, STEP_BY_STEP, IN_A_SCAN, in_calls)
+        check_refusals(tx, name, pattern(why_dense(name)), STEP_BY_STEP, IN_A_SCAN, in_calls)
 
 
 @each("name", [x for x in NAMES if not is_a_part(x)])
@@ -154,8 +189,10 @@ def test_lazy_under_sparse(name):
     tx = ja.lazy(survey.build(name))
     if among(name, LEAVE_ROWS, CATCH_UP, ROW_BY_ROW):
         check_runs(tx, name, STEP_BY_STEP, tolerance=1e-8)
+    elif name == "flatten":
+        check_refusals(tx, name, "lazy: `tx` must keep its slots row by row", STEP_BY_STEP)
     else:
-        check_refusals(tx, name, STEP_BY_STEP)
+        check_refusals(tx, name, pattern(why_all_rows(name)), STEP_BY_STEP)
 
 
 RATE, CLIP = optax.linear_schedule(0.1, 0.01, 4), optax.clip_by_global_norm(0.01)
@@ -208,26 +245,37 @@ def test_update_rows_takes_what_the_other_rows_cannot_change(name):
     check_update_rows(OWN_TRANSFORMS[name])
 
 
-NEED_ALL_ROWS = {
-    **{x: survey.build(x) for x in ("lamb", "lars", "fromage", "dowg", "sm3", "flatten", "muon")},
-    "clip after decay": optax.chain(optax.add_decayed_weights(0.5), CLIP),
-    "clip after momentum": optax.chain(ja.momentum(0.1, 0.9), CLIP),
-    "in a cond": optax.apply_if_finite(optax.lars(0.1), 2),
-    "in a loop": leafwise(lambda g, w: jax.lax.fori_loop(0, 2, lambda _, x: x * w.sum(), g)),
-    "in a remat": leafwise(jax.checkpoint(lambda g, w: g * w.max())),
-    "cumulative sum": leafwise(lambda g, w: g.cumsum(0)),
+def looping(g, w):
+    return jax.lax.fori_loop(0, 2, lambda _, x: x * w.sum(), g)
+
+
+REFUSED = {
+    **{x: (survey.build(x), why_all_rows(x)) for x in ("lamb", "dowg", "sm3", "flatten", "muon")},
+    "prodigy": (survey.build("prodigy"), Cause.MAY_BE_NAN),
+    "clip after decay": (optax.chain(optax.add_decayed_weights(0.5), CLIP), Cause.UPDATE_STATISTIC),
+    "clip after momentum": (optax.chain(ja.momentum(0.1, 0.9), CLIP), Cause.UPDATE_STATISTIC),
+    "in a cond": (optax.apply_if_finite(optax.lars(0.1), 2), Cause.WEIGHT_STATISTIC),
+    "in a loop": (leafwise(looping), Cause.WEIGHT_STATISTIC),
+    "in a remat": (leafwise(jax.checkpoint(lambda g, w: g * w.max())), Cause.WEIGHT_STATISTIC),
+    "cumulative sum": (leafwise(lambda g, w: g.cumsum(0)), Cause.NO_RULE),
+    "a kept norm": (optax.chain(survey.ADAM, survey.build("snapshot")), Cause.LOGGED),
 }
 
 
 def refused(tx, message, name=""):
-    with pytest.raises(ValueError, match="update_rows: " + message):
+    with pytest.raises(ValueError, match="update_rows: " + message) as caught:
         jax.eval_shape(lambda: row_step(name, tx, start(tx), BATCHES[0]))
+    return str(caught.value)
 
 
-@each("name", NEED_ALL_ROWS)
-def test_update_rows_refuses_with_the_table_the_cause_and_a_remedy(name):
-    cause = r"`params\['embedding'\]`, because `\w+`.* needs all of its rows"
-    refused(NEED_ALL_ROWS[name], f"`tx` cannot run on the rows of {cause}. .*`optax.partition`")
+@each("name", REFUSED)
+def test_update_rows_refuses_with_the_table_the_cause_and_a_remedy_that_works(name):
+    tx, cause = REFUSED[name]
+    table = r"`tx` cannot run on the rows of `params\['embedding'\]`"
+    message = refused(tx, f"{table}, {pattern(cause)}.*`optax.partition`")
+    assert not re.search("lazy|[Ll]ook|jit|scan|sparse|jnp", message.splitlines()[0])
+    tx = optax.partition({"embedding": survey.ADAM, "dense": tx}, {x: x for x in PARAMS})
+    jax.eval_shape(lambda: row_step(name, tx, start(tx), BATCHES[0]))
 
 
 @each("name", ["MultiSteps", "apply_every", "sam"])

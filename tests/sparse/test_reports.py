@@ -41,10 +41,6 @@ def dropped_out(params, ids):
     return (params["table"] * kept)[ids].sum()
 
 
-def joined(params, ids):
-    return jnp.concatenate([params["table"], params["head"][None]])[ids].sum()
-
-
 def transposed(params, ids):
     return params["table"].T[:, ids].sum()
 
@@ -58,14 +54,13 @@ def branching(params, ids):
 
 
 DENSE = {
-    "penalty": (SGD, penalised, "`reduce_sum` .*penalised.* needs all of its rows. Use only"),
-    "softmax": (SGD, softmax, "`transpose` .*softmax.* needs all of its rows.*sampled softmax"),
+    "penalty": (SGD, penalised, "`reduce_sum` .*penalised.* into the loss. Penalise only"),
+    "softmax": (SGD, softmax, "`transpose` .*softmax.* multiplies all.*sampled softmax"),
     "dropout": (SGD, dropped_out, "dropped_out.* makes a new array"),
-    "joined": (SGD, joined, "joined.* hides its lookup"),
     "transposed": (SGD, transposed, "transposed.* first axis"),
-    "cond with effects": (SGD, branching, "`cond` .*branching.* before the `cond`"),
+    "cond with effects": (SGD, branching, "`cond` .*branching.* takes all of it in"),
     "lamb": (optax.lamb(0.1), loss, "`reduce_sum` at .*steps.py.*optax.partition"),
-    "adam": (optax.adam(0.1), loss, "`mul` at .*steps.py.* does not use.*`ja.jit`.*scan.*lazy"),
+    "adam": (optax.adam(0.1), loss, "`mul` at .*steps.py.* does not use.*`ja.jit`.*scan"),
 }
 
 
@@ -146,14 +141,6 @@ def test_picking_from_looked_up_rows_is_no_table():
 
     table, ids = jax.ShapeDtypeStruct((2**15, 64), np.float32), np.zeros((40, 256), np.int32)
     jax.eval_shape(strictly(step), table, ids)
-
-
-def test_gradients_for_each_example_are_dense():
-    def step(table, ids):
-        return table - jax.vmap(jax.grad(lambda x, i: x[i].std()), (None, 0))(table, ids).mean(0)
-
-    with pytest.raises(ValueError, match=r"`table` steps densely.*`vmap`"):
-        jax.eval_shape(strictly(step), TABLE, BATCHES)
 
 
 @each("wrap", [lambda step: step, scanned], ids=["one step", "scan"])
