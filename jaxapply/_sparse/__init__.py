@@ -7,7 +7,7 @@
     analysis     StepGraph      -> RowAnalysis   learns how each value as tall as a table is made
     planning     RowAnalysis    -> RowPlan       decides which of those are never built
     evaluation/  RowPlan        -> jaxpr         builds the program on rows
-    checking     jaxpr          -> Passes        finds the lookups and the passes of any program
+    checking/    jaxpr          -> Passes        finds the lookups and the passes of any program
     findings     all of those   -> Finding       says how each table is stepped (`diagnosis`)
 
 `decorator` is `sparse`, and `report` words the findings. The stages rest on:
