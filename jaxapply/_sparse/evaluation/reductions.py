@@ -10,7 +10,7 @@ from ..._core.numerics import along_rows
 from ..._jaxpr import Equation, Var, dtype, shape
 from ..rules import Access, rule_of
 from ..rules.rule import Certainty, bind_on_rows
-from ..selection import RowSelection, with_rows_unsplit
+from ..selection import RowSelection
 from .values import Values
 
 
@@ -43,15 +43,21 @@ def _with_padding(rows: Array, value: float, selection: RowSelection) -> Array:
 
 
 def _one_idle_row(values: Values, variables: list[Var], selection: RowSelection) -> list[Array]:
-    """One idle row of each variable. Zeros stand for any value that cannot affect it."""
-    one_row = RowSelection(with_rows_unsplit(selection.table), jnp.full(1, -1, jnp.int32))
+    """One idle row of each variable: its first row, as if the step had written to none.
+
+    Where rows differ, the analysis has shown that it does not matter which one is taken.
+    """
+    first_row = RowSelection(selection.table, jnp.zeros(1, jnp.int32))
+    one_row = first_row.undealt()
 
     @cache
     def idle_row(var: Var) -> Array:
         idle, how = values.analysis.idle[var], values.derivation(var)
-        if idle.certainty is not Certainty.ALIKE:
-            return filled(var, idle.number or 0)
-        assert how is not None, "the rows of a source differ"
+        if idle.certainty is Certainty.EXACT:
+            return filled(var, idle.number)
+        if how is None:
+            row = first_row.collected(first_row.zeroed(values.rows(var, first_row)))
+            return one_row.laid_out(row, var.aval)
         if not isinstance(how, Access):
             return values.by_rows(how, idle_row, one_row)
         return idle_row(how.source) if how.source else filled(var, values.whole(how.operands[1]))

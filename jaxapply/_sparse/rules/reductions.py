@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from ..._jaxpr import Equation, dtype
+from ..._jaxpr import Equation, dtype, shape
 from ..ledger.formulas import Formula
-from . import bounds
-from .bounds import Bounds
-from .elementwise import finite_factors_of_zero
+from .bounds import FINITE, Bounds, of_function
+from .elementwise import finite_factors_of_zero, tried
 from .rule import (
     IdleRows,
     PrimitiveRule,
@@ -32,7 +33,9 @@ def _is_a_test_over_rows(equation: Equation) -> bool:
 
 
 def _sum_with_repeats(total: Array, row: Array, count: Array) -> Array:
-    return total + row * count.astype(row.dtype)
+    is_half = jnp.issubdtype(row.dtype, jnp.floating) and row.dtype.itemsize < 4
+    wide = jnp.float32 if is_half else row.dtype  # A count can be infinite in float16.
+    return (total.astype(wide) + row.astype(wide) * count.astype(wide)).astype(total.dtype)
 
 
 def _idempotent(combine: Callable[[Array, Array], Array]) -> Any:
@@ -63,7 +66,18 @@ def _picking(applies: Any, neutral: Any, combine: Any) -> PrimitiveRule:
 
 
 def _sum_bounds(equation: Equation, operands: Sequence[IdleRows]) -> Bounds:
-    return bounds.of_sum(operands[0].bounds, operands[0].bounds)
+    """A sum of many terms can be of the same kinds as a sum of two."""
+    if 0 in shape(equation.invars[0]):
+        return Bounds.of_values(0)
+    result = dtype(equation.outvars[0])
+    if not jnp.issubdtype(result, jnp.inexact):
+        return FINITE
+    return of_function(np.add, [operands[0].bounds] * 2, [result] * 2, result)
+
+
+def _dot_bounds(equation: Equation, operands: Sequence[IdleRows]) -> Bounds:
+    products = replace(operands[0], bounds=tried(np.multiply)(equation, operands))
+    return _sum_bounds(equation, [products])
 
 
 def _dot_by_rows(equation: Equation) -> list[int] | None:
@@ -74,7 +88,8 @@ def _dot_by_rows(equation: Equation) -> list[int] | None:
 
 
 def _dot_formula(equation: Equation, operands: Sequence[IdleRows]) -> Formula | None:
-    return {} if any(x.is_zero for x in operands) else None
+    is_plainly_nan = any(x.number is not None and not np.isfinite(x.number) for x in operands)
+    return {} if any(x.is_zero for x in operands) and not is_plainly_nan else None
 
 
 def _dot_is_over_rows(equation: Equation) -> bool:
@@ -98,7 +113,7 @@ RULES: dict[str, PrimitiveRule] = {
     "dot_general": PrimitiveRule(
         _dot_by_rows,
         _dot_formula,
-        bounds=lambda _, operands: bounds.of_arithmetic(*(x.bounds for x in operands)),
+        bounds=_dot_bounds,
         ignores=finite_factors_of_zero,
         reduction=Reduction(_dot_is_over_rows, lambda _: 0, _sum_with_repeats),
     ),
