@@ -20,7 +20,7 @@ from .ledger.coefficients import Coefficient
 from .obstacles import Cause, Obstacle
 from .rules import Access, access_of, rule_of
 from .rules.accesses import Accumulated
-from .rules.bounds import FINITE, NOT_NAN, UNBOUNDED, Bounds
+from .rules.bounds import FINITE, NOT_NAN, PRESUMED_FINITE, UNBOUNDED, Bounds
 from .rules.rule import Certainty, IdleRows, is_numeric
 from .sharding import is_explicit
 
@@ -181,7 +181,7 @@ class _Analyser:
             idle = IdleRows(formulas.stored(var), Certainty.LOOSE, self._stored_bounds(var))
         elif not shape(var) and (idle is None or formulas.constant(idle.formula) is None):
             idle = self._scalar(var)
-        self._idle[var] = idle or IdleRows(None, Certainty.ALIKE, FINITE)
+        self._idle[var] = idle or IdleRows(None, Certainty.ALIKE, PRESUMED_FINITE)
 
     def _stored_bounds(self, var: Var) -> Bounds:
         origin = self._graph.origin(var)
@@ -196,7 +196,7 @@ class _Analyser:
             number = np.asarray(self._graph.constants[var], dtype(var)).item()
             formula = formulas.uniform(Coefficient(number))
             return IdleRows(formula, Certainty.EXACT, Bounds.of_values(number))
-        return IdleRows(formulas.uniform(Coefficient(0, var)), Certainty.ALIKE, FINITE)
+        return IdleRows(formulas.uniform(Coefficient(0, var)), Certainty.ALIKE, PRESUMED_FINITE)
 
     def _add_derived(
         self, var: Var, how: Access | Equation, sources: Sequence[Var], idle: IdleRows
@@ -272,7 +272,7 @@ class _Analyser:
 
         def shared(var: Var) -> IdleRows:
             if var in self._unflattened:  # Its formula says nothing about the whole of it.
-                return IdleRows(None, Certainty.ALIKE, FINITE)
+                return IdleRows(None, Certainty.ALIKE, PRESUMED_FINITE)
             idle = self._idle[var]
             return replace(idle, certainty=max(idle.certainty, Certainty.ALIKE))
 
@@ -285,6 +285,8 @@ class _Analyser:
         operands = self._idle_operands(equation, by_rows)
         formula, bounds = rule.formula(equation, operands), rule.bounds(equation, operands)
         certainty = _certainty(equation, operands)
+        if bounds.is_presumed:  # As for `0 * (scalar * table)`, which is NaN if the scalar is.
+            certainty = min(certainty, Certainty.ALIKE)
         if by_rows and (call := rounding_of(self._graph, result)):
             wide = self._idle[call.invars[0]]
             formula = formulas.convert(wide.formula, dtype(call.invars[0]), dtype(result))
@@ -344,7 +346,9 @@ class _Analyser:
         )
         if idle.certainty is Certainty.EXACT:
             return idle
-        return replace(idle, bounds=FINITE) if is_plain or idle.number is not None else None
+        return (
+            replace(idle, bounds=PRESUMED_FINITE) if is_plain or idle.number is not None else None
+        )
 
     def _visit_loop(self, loop: OpenedLoop) -> None:
         equation, parts = loop.equation, loop.parts
