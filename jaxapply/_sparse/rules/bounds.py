@@ -130,7 +130,9 @@ def _tried(
     samples = [_samples(*operand, is_narrow) for operand in zip(kinds, types, strict=True)]
     with np.errstate(all="ignore"):
         values = np.asarray(function(*np.meshgrid(*samples)))
-        return _kinds_in(values.real.astype(result) if is_narrow else values)
+        if jnp.issubdtype(result, jnp.complexfloating):
+            return _kinds_in(values.astype(complex))
+        return _kinds_in(values.astype(result) if is_narrow else values)
 
 
 def _samples(kinds: Kind, dtype: Any, with_extremes: bool) -> np.ndarray:
@@ -156,8 +158,9 @@ def _samples(kinds: Kind, dtype: Any, with_extremes: bool) -> np.ndarray:
 
 def _kinds_in(values: np.ndarray) -> Kind:
     if values.dtype.kind == "c":
-        sizes = np.abs(values).ravel()
-        return _kinds_in(np.concatenate([sizes, -sizes]))
+        sizes = np.abs(values[np.isfinite(values)])
+        others = Kind(0) if sizes.size == values.size else ~_FINITE
+        return _kinds_in(np.concatenate([sizes, -sizes])) | others
     with np.errstate(invalid="ignore"):
         is_finite = np.isfinite(values)
         values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)

@@ -232,11 +232,7 @@ def _converted_bounds(equation: Equation, operands: Sequence[IdleRows]) -> Bound
     old, new = dtype(equation.invars[0]), dtype(equation.outvars[0])
     if np.can_cast(old, new) and new.kind != "c":
         return operands[0].bounds
-    return tried(_as_complex if new.kind == "c" else np.real)(equation, operands)
-
-
-def _as_complex(x: np.ndarray) -> np.ndarray:
-    return x.astype(complex)
+    return tried(np.asarray if new.kind == "c" else np.real)(equation, operands)
 
 
 def _selected(equation: Equation, operands: Sequence[IdleRows]) -> Formula | None:
@@ -357,8 +353,9 @@ RULES: dict[str, PrimitiveRule] = {
     "or": _numpy(np.bitwise_or),
     "xor": _numpy(np.bitwise_xor),
     "not": _numpy(np.invert),
-    "logistic": _shaped_like(lambda x: np.maximum(np.tanh(x), 0)),
-    "erfc": _shaped_like(lambda x: np.maximum(np.tanh(-x), 0)),
+    # These two are positive, until they underflow on one side.
+    "logistic": _shaped_like(lambda x: 1 + np.tanh(20 * x)),
+    "erfc": _shaped_like(lambda x: 1 - np.tanh(20 * x)),
     "one_minus_square": _shaped_like(lambda x: 1 - x * x),
     "complex": _shaped_like(lambda x, y: x + 1j * y),
     "round": _shaped_like(np.trunc),
