@@ -137,8 +137,9 @@ def test_integer_rows_are_refused():
 
 
 @pytest.mark.slow
-def test_catching_up_never_rounds_a_slot_of_squares_to_zero():
-    tx = ja.rmsprop(1e-3, momentum=0.5, initial_scale=1e-6, state_dtype=jnp.float16)
+@each("momentum", [0, 0.5])
+def test_catching_up_never_rounds_a_slot_of_squares_to_zero(momentum):
+    tx = ja.rmsprop(1e-3, momentum=momentum, initial_scale=1e-6, state_dtype=jnp.float16)
     both, batches = start(tx, np.ones((HEIGHT, 4), np.float16)), [(np.array([0]), 0)] * 100
     _, state = in_calls(keyed(tx, squares, rounds=False), both, batches)
     assert (state.ms[1:] == np.finfo(np.float16).smallest_subnormal).all()
