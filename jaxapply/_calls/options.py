@@ -1,9 +1,8 @@
 """Reads the options of `jax.jit` that refer to arguments, for functions that flatten their own."""
 
 import inspect
-import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -14,10 +13,22 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Chosen:
-    """The arguments named by a pair of options, such as `donate_argnums` and `donate_argnames`."""
+    """The arguments named by a pair of options, such as `donate_argnums` and `donate_argnames`.
 
-    numbers: frozenset[int]
-    names: frozenset[str]
+    Versions of JAX differ in how they read such a pair, above all a negative number. So `jax.jit`
+    is asked, once for each way of calling.
+
+    Attributes:
+        kind: "static" or "donate".
+        numbers, names: The two options, each None if it was not given.
+        signature: That of the function, without its defaults and annotations.
+    """
+
+    kind: str
+    numbers: tuple[int, ...] | None
+    names: tuple[str, ...] | None
+    signature: inspect.Signature
+    _answers: dict[Any, Arguments] = field(default_factory=dict, compare=False)
 
     def __bool__(self) -> bool:
         return bool(self.numbers or self.names)
@@ -25,8 +36,28 @@ class Chosen:
     def flags(self, arguments: Arguments) -> Arguments:
         """True in place of each chosen argument, and False in place of each other."""
         args, kwargs = arguments
-        positional = tuple(i in self.numbers for i in range(len(args)))
-        return positional, {name: name in self.names for name in kwargs}
+        if not self:
+            return (False,) * len(args), dict.fromkeys(kwargs, False)
+        way_of_calling = len(args), tuple(kwargs)
+        if way_of_calling not in self._answers:
+            self._answers[way_of_calling] = self._ask_jax(*way_of_calling)
+        return self._answers[way_of_calling]
+
+    def _ask_jax(self, count: int, keywords: tuple[str, ...]) -> Arguments:
+        """Traces an empty function on arrays whose lengths tell the arguments apart."""
+
+        def empty(*args: Any, **kwargs: Any) -> None:
+            pass
+
+        empty.__signature__ = self.signature  # type: ignore[attr-defined]
+        options: Any = {f"{self.kind}_argnums": self.numbers, f"{self.kind}_argnames": self.names}
+        probes = [jax.ShapeDtypeStruct((i,), bool) for i in range(count + len(keywords))]
+        by_keyword = dict(zip(keywords, probes[count:], strict=True))
+        traced = jax.jit(empty, **options).trace(*probes[:count], **by_keyword)
+        # A static argument is not among these at all.
+        ordinary = {x.shape for x in jax.tree.leaves(traced.args_info) if not x.donated}
+        flags = [x.shape not in ordinary for x in probes]
+        return tuple(flags[:count]), dict(zip(keywords, flags[count:], strict=True))
 
 
 @dataclass(frozen=True)
@@ -49,10 +80,8 @@ class Options:
     def read(cls, function: Callable[..., Any], keywords: dict[str, Any]) -> "Options":
         jax.jit(function, **keywords)  # It refuses bad options, in its own words.
         others = dict(keywords)
-        static, donated = (
-            _chosen(function, others.pop(f"{x}_argnums", None), others.pop(f"{x}_argnames", None))
-            for x in ("static", "donate")
-        )
+        static = _take_pair("static", others, function)
+        donated = _take_pair("donate", others, function)
         shardings = others.pop("in_shardings", None), others.pop("out_shardings", None)
         return cls(static, donated, *shardings, others)
 
@@ -61,19 +90,19 @@ class Options:
         if not self.static:
             return arguments
         args, kwargs = arguments
-        static = self._static_numbers(len(args))
+        by_position, by_keyword = self.static.flags(arguments)
         return (
-            tuple(change(x) if i in static else x for i, x in enumerate(args)),
-            {name: change(x) if name in self.static.names else x for name, x in kwargs.items()},
+            tuple(change(x) if by_position[i] else x for i, x in enumerate(args)),
+            {name: change(x) if by_keyword[name] else x for name, x in kwargs.items()},
         )
 
     def shardings_of(self, arguments: Arguments) -> Any:
         """`in_shardings` as a prefix of `arguments`. The option skips static arguments."""
-        args, kwargs = arguments
-        static = self._static_numbers(len(args))
-        traced = [i for i in range(len(args)) if i not in static]
+        args, _ = arguments
+        static_by_position, static_by_keyword = self.static.flags(arguments)
+        traced = [i for i, is_static in enumerate(static_by_position) if not is_static]
         given = self.in_shardings
-        if given is not None and kwargs.keys() - self.static.names:
+        if given is not None and not all(static_by_keyword.values()):
             raise ValueError("`in_shardings` must go with positional arguments, got a keyword")
         if not isinstance(given, tuple | list):
             given = [given] * len(traced)
@@ -83,29 +112,21 @@ class Options:
         by_number = dict(zip(traced, given, strict=True))
         return tuple(by_number.get(i) for i in range(len(args))), None
 
-    def _static_numbers(self, count: int) -> set[int]:
-        return {i + count if i < 0 else i for i in self.static.numbers}
+
+def _take_pair(kind: str, keywords: dict[str, Any], function: Callable[..., Any]) -> Chosen:
+    """Removes the two options of this kind from the keywords."""
+    numbers = _as_tuple(keywords.pop(f"{kind}_argnums", None))
+    names = _as_tuple(keywords.pop(f"{kind}_argnames", None))
+    parameters = [inspect.Parameter(x.name, x.kind) for x in parameters_of(function)]
+    any_number = inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)
+    return Chosen(kind, numbers, names, inspect.Signature(parameters or [any_number]))
 
 
-def _chosen(function: Callable[..., Any], numbers: Any, names: Any) -> Chosen:
-    """As in `jax.jit`, one option of a pair implies the other unless both are given."""
-    both_given = numbers is not None and names is not None
-    numbers = {operator.index(x) for x in _listed(numbers)}
-    names = set(_listed(names))
-    if not both_given:
-        for number, parameter in enumerate(parameters_of(function)):
-            either_way = parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-            if either_way and (number in numbers or parameter.name in names):
-                numbers.add(number)
-                names.add(parameter.name)
-    return Chosen(frozenset(numbers), frozenset(names))
-
-
-def _listed(option: Any) -> list[Any]:
+def _as_tuple(option: Any) -> tuple[Any, ...] | None:
     if option is None:
-        return []
+        return None
     is_several = isinstance(option, Iterable) and not isinstance(option, str)
-    return list(option) if is_several else [option]
+    return tuple(option) if is_several else (option,)
 
 
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -29,6 +29,7 @@ OPTIONS = [
     {"static_argnums": 2},
     {"static_argnums": np.int64(2)},
     {"static_argnums": -1},
+    {"donate_argnums": -3},
     {"static_argnames": "c"},
     {"static_argnames": ["c", "d"], "donate_argnums": 1},
     {"static_argnums": 2, "static_argnames": "d"},
