@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -64,6 +65,34 @@ def name_of(function: Callable[..., Any], path: Any, args: tuple[Any, ...] = ())
         names = [x.name for x in parameters_of(function) if x.kind <= x.POSITIONAL_OR_KEYWORD]
         argument = names[argument] if argument < len(names) else f"args[{argument}]"
     return argument + keystr(nnx.without_packing(path[2:]))
+
+
+def standing_for(
+    function: Callable[..., Any], flat: Callable[..., Any], names: Sequence[str]
+) -> Callable[..., Any]:
+    """`flat`, of which JAX's errors speak as `function`, and of its arguments by these `names`."""
+
+    def stand_in(*arrays: Any) -> Any:
+        return flat(*arrays)
+
+    # A signature needs distinct names, and two variables of a Keras model may have the same path.
+    times = Counter(names)
+    distinct = [x if times[x] == 1 else f"{x} (array {i})" for i, x in enumerate(names)]
+    signature = inspect.Signature([_PathParameter(x) for x in distinct])
+    vars(stand_in).update(__wrapped__=function, __signature__=signature)
+    return stand_in
+
+
+class _PathParameter(inspect.Parameter):
+    """A parameter whose name need not be an identifier, such as `batch['ids']`."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__("array", self.POSITIONAL_ONLY)
+        self._path = path
+
+    @property
+    def name(self) -> str:
+        return self._path
 
 
 def is_keras_model(x: Any) -> bool:

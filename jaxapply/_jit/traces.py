@@ -11,7 +11,7 @@ import jax
 
 from .._calls import nnx
 from .._calls.atomic import Atomic
-from .._calls.leaves import argument_of, name_of, traced_by_jit
+from .._calls.leaves import argument_of, name_of, standing_for, traced_by_jit
 from .._calls.options import Arguments, Options
 from .._jaxpr import evaluate, opened
 from .._native import eager
@@ -40,6 +40,9 @@ class Signature:
 
     A jitted function that computes nothing and returns a `_TraceNumber` finds a call's trace. So
     JAX decides which types of arrays and which of its settings need a new one.
+
+    Attributes:
+        names, donated, in_shardings: An entry for each of a call's arrays. Messages use the names.
     """
 
     def __init__(
@@ -53,10 +56,11 @@ class Signature:
     ) -> None:
         self.fun, self.call, self.skeleton = fun, call, skeleton
         self.options, self.adviser = options, adviser
+        self.names = [name_of(fun, path) for path in skeleton.paths()]
         self.donated: list[bool] = skeleton.spread(options.donated.flags(example))
         self.in_shardings = skeleton.spread(options.shardings_of(example))
         self._traces: list[Trace] = []
-        self._finder = jax.jit(self._new_trace)
+        self._finder = jax.jit(standing_for(fun, self._new_trace, self.names))
 
     def trace_for(self, arrays: list[Any], transit: nnx.Transit) -> "Trace":
         return self._found(self._finder, arrays, transit)
@@ -82,6 +86,7 @@ class Trace:
     """One trace of a function, with the programs that have been made of it.
 
     Attributes:
+        names: What a message calls each of the arrays among the arguments.
         outcome: The NNX objects that the function changes and its result, without their arrays.
         result_types: The type of each of those arrays.
     """
@@ -89,8 +94,7 @@ class Trace:
     outcome: Skeleton
 
     def __init__(self, signature: Signature, arrays: Sequence[Any], transit: nnx.Transit) -> None:
-        self._signature, options = signature, signature.options
-
+        self._signature, self.names, options = signature, signature.names, signature.options
         returned: dict[int, int] = {}
         rewritten: set[int] = set()
 
@@ -103,7 +107,7 @@ class Trace:
             return results
 
         self._is_nested = is_nested()
-        jaxpr, operands = traced(flat, arrays)
+        jaxpr, operands = traced(standing_for(signature.fun, flat, self.names), arrays)
         written_back = self.outcome.spread((True, False))
         out_shardings = self.outcome.spread((None, options.out_shardings))
         returned = {k: i for k, i in returned.items() if out_shardings[k] is None}
@@ -122,12 +126,6 @@ class Trace:
         self._readable: dict[frozenset[int], frozenset[int]] = {}
         self._readers: dict[Any, CompiledStep] = {}
         self._has_advised = False
-
-    @cached_property
-    def names(self) -> list[str]:
-        """What a message calls each of the arrays."""
-        signature = self._signature
-        return [name_of(signature.fun, path) for path in signature.skeleton.paths()]
 
     def run(self, arrays: list[Any]) -> list[Any]:
         """The arrays of the outcome."""
@@ -184,14 +182,21 @@ class Trace:
 
     def _fitting(self, arrays: list[Any]) -> tuple[CompiledStep, set[int]]:
         """The program for these arrays, and where they have a `Deferred` that it cannot take."""
-        members: dict[Backlog, dict[int, int]] = defaultdict(dict)
+        behind: dict[Backlog, dict[int, int]] = defaultdict(dict)  # Its members, by position.
+        unfit: set[int] = set()
         for position, x in enumerate(arrays):
-            if type(x) is Deferred:
-                members[x.backlog][position] = x.member
-        behind = {i for backlog, own in members.items() if backlog.ledger for i in own}
-        compiled = self._reading(frozenset(behind - self._plain.stepped), arrays)
-        unfit = (own for x, own in members.items() if not (x.ledger and compiled.takes(x, own)))
-        return compiled, {position for own in unfit for position in own}
+            if type(x) is not Deferred:
+                continue
+            if x.is_behind():
+                behind[x.backlog][position] = x.member
+            else:
+                unfit.add(position)  # It only has to give way to its plain array.
+        not_stepped = frozenset().union(*behind.values()) - self._plain.stepped
+        compiled = self._reading(not_stepped, arrays)
+        for backlog, members in behind.items():
+            if not compiled.takes(backlog, members):
+                unfit.update(members)
+        return compiled, unfit
 
     def _reading(self, positions: frozenset[int], arrays: list[Any]) -> CompiledStep:
         """The program that looks up as many as it can of these arrays while they are behind."""

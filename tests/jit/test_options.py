@@ -77,6 +77,18 @@ def test_wrong_arguments():
         ja.jit(lambda x: 1)({1})
 
 
+def test_the_errors_of_jax_name_the_function_and_its_arguments():
+    @ja.jit
+    def predict(batch, is_training):
+        return batch["ids"] if is_training else 0
+
+    wanted = "function predict at .*test_options.py.* the argument is_training"
+    with pytest.raises(jax.errors.TracerBoolConversionError, match=wanted):
+        predict({"ids": IDS}, True)
+    with pytest.raises(TypeError, match=r"at path batch\['words'\]"):
+        predict({"ids": IDS, "words": np.array(["a"])}, True)
+
+
 def test_numbers_are_traced_and_equal_static_values_of_two_types_differ():
     traces = []
     double = ja.jit(lambda x, mode: traces.append(mode) or (2 * x, 1, mode))
