@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from operator import attrgetter, methodcaller
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jax import Array
@@ -22,12 +22,13 @@ class Deferred(Array):
         member: Which of those it is.
     """
 
-    __slots__ = "_holder", "backlog", "member"
+    __slots__ = "_holder", "_unseen_error", "backlog", "member"
     __array_priority__ = 100  # As for any JAX array, so that NumPy leaves operators to it.
 
     def __init__(self, backlog: Backlog, member: int) -> None:
         self.backlog, self.member = backlog, member
         self._holder = backlog.holders[member]
+        self._unseen_error: BaseException | None = None
 
     def __jax_array__(self) -> Array:
         return self.settled(is_read=True)
@@ -35,8 +36,27 @@ class Deferred(Array):
     def settled(self, is_read: bool) -> Array:
         """The plain array, up to date. If that takes a pass, `is_read` says whom to blame."""
         if self._holder.settled is None:
+            with self.backlog.guard():
+                if self.stored().is_deleted():
+                    return self.stored()  # It has been donated, and says so when it is used.
             self.backlog.settle(is_read)
         return self._holder.settled
+
+    def __buffer__(self, flags: int) -> memoryview:
+        """NumPy reads by this from Python 3.12 on, and drops any error, even that of Ctrl-C."""
+        self._unseen_error = None
+        try:
+            array = self.__jax_array__()
+        except BaseException as error:
+            self._unseen_error = error
+            raise
+        return array.__buffer__(flags)
+
+    @property
+    def __array_struct__(self) -> NoReturn:
+        """NumPy asks for this after `__buffer__` has failed, and passes an error from here on."""
+        error, self._unseen_error = self._unseen_error, None
+        raise error or AttributeError("__array_struct__")
 
     def is_behind(self) -> bool:
         """Whether a step can go on from its backlog."""
@@ -86,7 +106,7 @@ _BINARY = "add sub mul truediv floordiv divmod mod pow matmul and or xor lshift 
 _OTHER = (
     "eq ne lt le gt ge neg pos abs invert round bool int float complex index getitem setitem "
     "contains iter repr str format copy deepcopy reduce reduce_ex array array_namespace "
-    "dlpack dlpack_device buffer"
+    "dlpack dlpack_device"
 )
 _SPECIAL_METHODS = [
     *(f"__{side}{name}__" for name in _BINARY.split() for side in ("", "r")),

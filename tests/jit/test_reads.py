@@ -118,6 +118,14 @@ def test_memoryview():
     close(np.asarray(memoryview(table_of(behind))), table_of(dense), 1e-4)
 
 
+def test_numpy_passes_on_the_error_of_a_strict_step():
+    step, state = on_rows(stepper(ADAMW)), fresh()
+    with pytest.raises(ValueError, match="brought up to date after nearly every step"):
+        for ids in BATCHES:
+            state, _ = step(state, ids)
+            np.array(table_of(state))
+
+
 def test_questions_about_an_array_make_no_pass():
     def describe(x):
         sizes = x.shape, x.dtype, x.ndim, x.size, x.nbytes, len(x), np.shape(x), jnp.result_type(x)
@@ -171,7 +179,9 @@ def test_a_donated_array_is_deleted_as_under_jax_jit():
     old = train(ROW_STEP)
     ROW_STEP(old, IDS)
     assert table_of(old).is_deleted()
-    for use in np.array, jax.block_until_ready, lambda _: ROW_STEP(old, IDS):
+    with pytest.raises(RuntimeError, match=r"Array has been deleted with shape=float32\[8192,4\]"):
+        np.array(table_of(old))
+    for use in jnp.sin, jax.block_until_ready, lambda _: ROW_STEP(old, IDS):
         with pytest.raises((RuntimeError, ValueError), match="deleted"):
             use(table_of(old))
 
