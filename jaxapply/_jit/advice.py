@@ -47,16 +47,20 @@ class PassCounter:
     def count_step(self) -> None:
         self._steps += 1
 
-    def count_pass(self, is_read: bool) -> None:
+    def count_pass(self, is_read: bool, is_scattered: bool = False) -> None:
+        """Notes a pass: for a read, for arrays that are split differently, or else for a call."""
         if self._has_advised or self._steps in self._passes:
             return
         self._passes.append(self._steps)
         if len(self._passes) > _MOST_PASSES and self._steps - self._passes[0] < _WINDOW:
             self._has_advised = True
-            self._adviser.advise(self._text(is_read), kind="passes")
+            self._adviser.advise(self._text(is_read, is_scattered), kind="passes")
 
-    def _text(self, is_read: bool) -> str:
-        if is_read:
+    def _text(self, is_read: bool, is_scattered: bool) -> str:
+        if is_scattered:
+            cause = "it and its slots are split differently over several processes"
+            remedy = "Give its slots the same sharding as the table, in `out_shardings` too"
+        elif is_read:
             cause = f"{users_line()} reads it or one of its slots"
             remedy = "Read it less often, or look up its rows in a function under `ja.jit`"
         else:

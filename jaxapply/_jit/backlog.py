@@ -60,7 +60,7 @@ class Backlog:
         arrays, ledger = self.arrays(), self.ledger
         if ledger and not arrays[0].is_fully_addressable and not _are_split_alike(arrays, ledger):
             self._settle_in_place(ledger)
-            self._counter.count_pass(is_read=False)
+            self._counter.count_pass(is_read=False, is_scattered=True)
 
     def guard(self) -> Atomic:
         """A block in which no other thread and no signal handler settles the arrays."""

@@ -15,8 +15,9 @@ from .graph import StepGraph
 from .ledger import formulas
 from .ledger.basis import has_two_forms_of_a_term
 from .obstacles import Cause, Obstacle
-from .phases import Phase, Phases, computed_from, site_of
+from .phases import Phase, Phases, site_of
 from .rules import rule_of
+from .rules.rule import Certainty
 
 _Blame = tuple[Cause, Equation | None]
 
@@ -40,40 +41,47 @@ def _blame(analysis: RowAnalysis, obstacle: Obstacle) -> _Blame:
     if cause in (Cause.NO_RULE, Cause.NEW_ARRAY) and _encloses(equation):
         return Cause.ENCLOSED, equation
     if cause is Cause.NO_RULE:
-        return _why_it_is_read(analysis, phases.of(equation), var, equation), equation
+        cause = _why_it_is_read(analysis, phases, var, equation)
+    if cause is Cause.MAY_BE_NAN and phases.of(equation) is Phase.LOSS:
+        cause = Cause.NO_RULE  # The loss computes something from all the rows, and looks that up.
+    if cause is Cause.UPDATE_STATISTIC and (reset := _reset_of_a_total(analysis, phases.results)):
+        return Cause.ACCUMULATES, reset
     return cause, equation
 
 
-def _why_it_is_read(analysis: RowAnalysis, phase: Phase, var: Var, equation: Equation) -> Cause:
+def _why_it_is_read(analysis: RowAnalysis, phases: Phases, var: Var, equation: Equation) -> Cause:
     """The cause of an equation that reads all the rows of `var`."""
+    phase = phases.of(equation)
     is_product = _is_a_product(analysis.graph, equation)
     is_statistic = rule_of(equation).reduction is not None and not is_product
-    if phase in (Phase.LOSS, Phase.LOGGING) and is_product:
-        return Cause.FULL_PRODUCT
-    if phase is Phase.LOGGING:
-        return Cause.LOGGED
-    if phase is Phase.AFTER_THE_UPDATE:
+    if is_statistic and phase is not Phase.LOSS and _differs_only_by_nan(analysis, var):
+        return Cause.MAY_BE_NAN
+    if phase is Phase.CONSTRAINT:
         return Cause.TRANSFORMED
-    if not is_statistic:
+    if phase is Phase.OPTIMIZER:
+        has_a_gradient_in_it = bool(analysis.writes[var])
+        statistic = Cause.UPDATE_STATISTIC if has_a_gradient_in_it else Cause.WEIGHT_STATISTIC
+        return statistic if is_statistic else Cause.NO_RULE
+    if phases.comes_before_a_lookup(equation):
         return Cause.NO_RULE
-    if phase is Phase.LOSS:
-        return Cause.NO_RULE if _comes_before_a_lookup(analysis, equation) else Cause.PENALTY
-    has_a_gradient_in_it = bool(analysis.writes[var])
-    return Cause.UPDATE_STATISTIC if has_a_gradient_in_it else Cause.WEIGHT_STATISTIC
+    if is_product:
+        return Cause.FULL_PRODUCT
+    if phase is Phase.LOSS and phases.has_a_dense_gradient():
+        return Cause.PENALTY if is_statistic else Cause.NO_RULE
+    return Cause.LOGGED if is_statistic or phase is Phase.LOGGING else Cause.NO_RULE
 
 
 def _why_it_cannot_catch_up(analysis: RowAnalysis, phases: Phases, var: Var) -> _Blame:
     """The cause of idle rows that move, in `var` or its family, in a way that no ledger records."""
     results = phases.results or [var]
-    for result in results:
-        if reset := _reset_of_a_running_total(analysis, result):
-            return Cause.ACCUMULATES, reset
+    if reset := _reset_of_a_total(analysis, results):
+        return Cause.ACCUMULATES, reset
     without_a_formula = (x for x in results if analysis.idle[x].formula is None)
     culprit = _first_to_move_idle_rows(analysis, next(without_a_formula, var))
     if any(has_two_forms_of_a_term(analysis.idle[x].formula) for x in results):
         return Cause.SEVERAL_STEPS, next(iter(phases.last_updates), culprit)
     phase = phases.of(culprit) if culprit else Phase.OPTIMIZER
-    causes = {Phase.LOSS: Cause.PENALTY, Phase.AFTER_THE_UPDATE: Cause.TRANSFORMED}
+    causes = {Phase.LOSS: Cause.PENALTY, Phase.CONSTRAINT: Cause.TRANSFORMED}
     return causes.get(phase, Cause.CANNOT_CATCH_UP), culprit
 
 
@@ -96,6 +104,14 @@ def _first_to_move_idle_rows(analysis: RowAnalysis, var: Var) -> Equation | None
     return graph.maker.get(var)
 
 
+def _differs_only_by_nan(analysis: RowAnalysis, var: Var) -> bool:
+    """Whether its idle rows come from ones that would all be alike, were it not for 0 / 0."""
+    culprit = _first_to_move_idle_rows(analysis, var)
+    idle = [analysis.idle[x] for x in culprit.invars if x in analysis.family] if culprit else []
+    seem_alike = all(formulas.constant(x.formula) is not None for x in idle)
+    return seem_alike and any(x.certainty is Certainty.LOOSE for x in idle)
+
+
 def _encloses(equation: Equation) -> bool:
     """Whether it is a branch, a `shard_map` or the like, which runs a program on whole arrays."""
     ends = (x for jaxpr in inner_jaxprs(equation) for x in (*jaxpr.invars, *jaxpr.outvars))
@@ -103,28 +119,27 @@ def _encloses(equation: Equation) -> bool:
 
 
 def _is_a_product(graph: StepGraph, equation: Equation) -> bool:
-    """Whether it is a matrix product, or transposes an array for one."""
+    """Whether it is a matrix product, or transposes an array for one. An inner product is none."""
     is_transpose = equation.primitive.name == "transpose"
     candidates = graph.users(equation.outvars[0]) if is_transpose else [equation]
-    return any(x.primitive.name == "dot_general" for x in candidates)
+    return any(x.primitive.name == "dot_general" and shape(x.outvars[0]) for x in candidates)
 
 
-def _comes_before_a_lookup(analysis: RowAnalysis, equation: Equation) -> bool:
-    """Whether rows are looked up in something made of its results, such as a centred table."""
-    tables = {x.table for x in analysis.lookups.values() if not analysis.writes[x.table]}
-    return not tables.isdisjoint(computed_from(analysis.graph, equation.outvars))
-
-
-def _reset_of_a_running_total(analysis: RowAnalysis, result: Var) -> Equation | None:
+def _reset_of_a_total(analysis: RowAnalysis, results: Iterable[Var]) -> Equation | None:
     """If a result is one stored array plus gradients, the equation that now and then zeroes it."""
-    graph, formula = analysis.graph, analysis.idle[result].formula
-    is_one_array = bool(formulas.linear_part(formula)) and len(formula or ()) == 1
-    if not is_one_array or not analysis.writes[result]:
-        return None
-    earlier = reachable([result], lambda x: (y for y in graph.operands(x) if y in analysis.family))
-    totals = (x for x in earlier if formulas.linear_part(analysis.idle[x].formula))
-    makers = (graph.maker[x] for x in totals if x in graph.maker)
-    return next((x for x in makers if _resets(analysis, x)), None)
+    graph, idle = analysis.graph, analysis.idle
+
+    def is_a_total(var: Var) -> bool:
+        formula = idle[var].formula
+        is_one_array = len(formulas.linear_part(formula)) == len(formula or ()) == 1
+        return is_one_array and not formulas.unchanged(formula) and bool(analysis.writes[var])
+
+    def before(var: Var) -> Iterable[Var]:
+        return (x for x in graph.operands(var) if x in analysis.family)
+
+    earlier = reachable(filter(is_a_total, results), before)
+    holders = (x for x in earlier if formulas.linear_part(idle[x].formula) and x in graph.maker)
+    return next((graph.maker[x] for x in holders if _resets(analysis, graph.maker[x])), None)
 
 
 def _resets(analysis: RowAnalysis, equation: Equation) -> bool:

@@ -10,6 +10,7 @@ from .diagnosis import diagnosed
 from .obstacles import Cause
 from .planning import RowPlan
 from .profit import is_profitable
+from .rules.rule import is_numeric
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Finding:
 
     @property
     def is_needlessly_dense(self) -> bool:
-        return self.cause not in (None, Cause.COVERED)
+        return self.cause not in (None, Cause.COVERED, Cause.ONLY_READ)
 
 
 def findings_of(
@@ -42,20 +43,27 @@ def findings_of(
     Those alone decide whether a table is on rows. The plan only says why not.
     """
     visited = {**_only_seen_by_the_analysis(plan, visited), **visited}
-    findings = []
-    for table, visits in visited.items():
-        families, gradients = _families(plan, table), passes.gradients_like(table)
-        sites = [x.site for x in passes.over.get(table, ()) if x.depth >= visits[0].depth]
-        if not sites and _owns_its_gradients(table, list(visited), passes, plan):
-            sites = list(gradients)
-        if not sites:
-            findings.append(Finding(table, _rows(visits), _catch_up(plan, families)))
-        elif not _are_few(visits):
-            findings.append(Finding(table, _rows(visits), cause=Cause.COVERED))
-        else:
-            cause, site = _cause(table, visits, gradients, plan) or _unexplained(sites[0])
-            findings.append(Finding(table, _rows(visits), cause=cause, site=site))
+    findings = [_finding(table, visited, passes, plan) for table in visited]
     return sorted(findings, key=lambda x: (x.table.position is None, x.table.position or 0))
+
+
+def _finding(
+    table: Table, visited: Mapping[Table, Sequence[Visit]], passes: Passes, plan: RowPlan
+) -> Finding:
+    visits, gradients = visited[table], passes.gradients_like(table)
+    rows = _rows(visits)
+    sites = [x.site for x in passes.over.get(table, ()) if x.depth >= visits[0].depth]
+    if not sites and _owns_its_gradients(table, list(visited), passes, plan):
+        sites = [x for x in gradients if x not in passes.propagated]
+    if not sites:
+        return Finding(table, rows, _catch_up(plan, _families(plan, table)))
+    if not _are_few(visits):
+        return Finding(table, rows, cause=Cause.COVERED)
+    cause, site = _cause(table, visits, gradients, plan) or _unexplained(sites[0])
+    is_trained = bool(gradients) or _may_be_changed(table, visits, plan)
+    if is_trained or _is_spent_on_lookups(cause, visits):
+        return Finding(table, rows, cause=cause, site=site)
+    return Finding(table, rows, cause=Cause.ONLY_READ, site=sites[0])
 
 
 def _by_kind(visits: Sequence[Visit]) -> list[list[Visit]]:
@@ -68,14 +76,38 @@ def _are_few(visits: Sequence[Visit]) -> bool:
 
 
 def _rows(visits: Sequence[Visit]) -> int | None:
-    if any(x.places is None for x in visits):
+    if any(x.rows is None for x in visits):
         return None
-    return max(sum(x.places or 0 for x in own) for own in _by_kind(visits))
+    return max(sum(x.rows or 0 for x in own) for own in _by_kind(visits))
+
+
+def _may_be_changed(table: Table, visits: Sequence[Visit], plan: RowPlan) -> bool:
+    """Whether it is added to, has a successor among the results, or is an argument that changes."""
+    top = plan.analysis.graph.top
+    has_a_successor = any(shape(x) == table.shape and x not in top.inputs for x in top.outputs)
+    if has_a_successor or not all(x.is_lookup for x in visits):
+        return True
+    if table.position is None:
+        return False
+    is_carried, is_mutable = visits[0].depth > 0, not is_numeric(top.inputs[table.position])
+    return is_carried or is_mutable
+
+
+def _is_spent_on_lookups(cause: Cause, visits: Sequence[Visit]) -> bool:
+    """Whether the pass over an array that is not trained only serves to look up a few rows.
+
+    Otherwise the results need all of it, as the scores of all items do, or it is a batch of inputs.
+    """
+    if cause in (Cause.FULL_PRODUCT, Cause.LOGGED, Cause.OTHER_AXIS):
+        return False
+    return cause is Cause.ONE_HOT or not all(x.is_direct for x in visits)
 
 
 def _table_of(plan: RowPlan, source: Var) -> Table:
     graph = plan.analysis.graph
     origin = graph.origin(source)
+    if origin in graph.maker and graph.maker[origin].primitive.name == "get":
+        origin = graph.operands(origin)[0]  # The mutable array that it is read from.
     if origin in graph.top.inputs:
         return Table(graph.top.inputs.index(origin), shape(origin), origin.aval.dtype)
     return Table(None, shape(source), source.aval.dtype)
@@ -143,7 +175,7 @@ def _cause(
             return visit.hindrance
     for site in gradients:
         if shape(site.equation.outvars[0]) != table.shape:
-            return Cause.PER_EXAMPLE, site
+            return Cause.PER_EXAMPLE, visits[0].site or site
     analysis, own = plan.analysis, _families(plan, table)
     with_a_gradient = [
         family

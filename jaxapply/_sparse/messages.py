@@ -1,6 +1,7 @@
 """Finds the user's own line of code, and words that several messages share."""
 
 import inspect
+import sys
 import sysconfig
 import warnings
 from collections.abc import Sequence
@@ -17,6 +18,12 @@ _MOST_NAMES = 3
 def is_library(file: str) -> bool:
     """Whether this file is Python's own, an installed package's or ours."""
     return file.startswith(_LIBRARIES)
+
+
+def is_keras(file: str) -> bool:
+    """Whether this file is Keras's. A program that runs one has imported Keras."""
+    folders = getattr(sys.modules.get("keras"), "__path__", ())
+    return any(Path(file).is_relative_to(x) for x in folders)
 
 
 def _users_frame() -> tuple[int, inspect.FrameInfo]:

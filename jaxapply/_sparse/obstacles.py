@@ -6,19 +6,28 @@ from enum import Enum
 from .._jaxpr import Equation, Var
 
 _PARTITION = "give the table another optimizer with `optax.partition`"
+_KERAS_OPTIMIZER = "train with another optimizer, such as `Adam`, `AdamW` or `Adagrad`"
 
 
 class Cause(Enum):
-    """Why a table costs a pass. In each `text`, `{}` stands for the operation and its line."""
+    """Why a table costs a pass.
 
-    def __init__(self, text: str, remedy: str) -> None:
-        self.text, self.remedy = text, remedy
+    Attributes:
+        text: What to say about it, in which `{}` stands for the operation and its line.
+        remedy: What would put the table on rows.
+        keras_remedy: The same in Keras's terms, for an operation that Keras runs.
+    """
+
+    def __init__(self, text: str, remedy: str, keras_remedy: str | None = None) -> None:
+        self.text, self.remedy, self.keras_remedy = text, remedy, keras_remedy or remedy
 
     # Something reads all of the table, or of its gradient.
     NO_RULE = (
         "{} needs all of its rows at once",
         "Look the rows up first, and apply that to them alone. If it is part of the optimizer, "
         + _PARTITION,
+        "Look the rows up first, and apply that to them alone. If it is part of the optimizer, "
+        + _KERAS_OPTIMIZER,
     )
     FULL_PRODUCT = (
         "{} multiplies all of its rows",
@@ -27,6 +36,8 @@ class Cause(Enum):
     PENALTY = (
         "{} puts all of its rows into the loss",
         "Penalise only the rows that you look up, or use the optimizer's weight decay",
+        "Give the layer an `activity_regularizer` in place of its `embeddings_regularizer`, or use "
+        "the optimizer's `weight_decay`",
     )
     LOGGED = (
         "{} reads all of its rows for a value that training does not need",
@@ -36,15 +47,18 @@ class Cause(Enum):
         "{} scales its update by a statistic of all its weights",
         f"Keep that for the other parameters, and {_PARTITION}, such as Adam after "
         "`optax.clip_by_global_norm`",
+        f"Instead, {_KERAS_OPTIMIZER}",
     )
     UPDATE_STATISTIC = (
         "{} takes a statistic of its whole update, in which unused rows move",
         f"If that is clipping, move it to the start of the chain. Otherwise {_PARTITION}",
+        f"Instead, {_KERAS_OPTIMIZER}",
     )
     MAY_BE_NAN = (
         "{} depends on whether its unused rows give 0 / 0 or 0 * inf",
         "Make those rows plainly zero, as in `g / (jnp.sqrt(v) + 1e-8)`, `g / jnp.maximum(n, 1)` "
         f"or `jnp.where(g != 0, x, 0)`. If it is part of the optimizer, {_PARTITION}",
+        f"Instead, {_KERAS_OPTIMIZER}",
     )
     NEW_ARRAY = (
         "{} makes a new array with all of its rows",
@@ -57,20 +71,25 @@ class Cause(Enum):
         "{} moves the rows that the batch does not use, and these results cannot stay behind",
         "Use `ja.jit` outermost, with no `jax.jit` or other transformation around it, or put a "
         "`scan` of many steps under `sparse`",
+        "Use `ja.jit_keras(model)` in place of `ja.sparse`",
     )
     CANNOT_CATCH_UP = (
         "{} changes the rows that the batch does not use, in a way that they cannot catch up on",
         f"Wrap the optimizer in `ja.lazy`, which leaves those rows as they are, or {_PARTITION}",
+        f"Instead, {_KERAS_OPTIMIZER}",
     )
     TRANSFORMED = (
-        "{} changes all of its rows after the update",
+        "{} changes all of its rows outside the optimizer",
         "Do that to the batch's rows alone, as in `table.at[ids].set(f(table[ids]))`, or to the "
-        "rows as you look them up. In Keras, do the latter in place of a constraint",
+        "rows as you look them up",
+        "Take the constraint off the layer, and put a layer after it that does the same to the "
+        "rows that it looks up, such as `UnitNormalization`",
     )
     ACCUMULATES = (
-        "the optimizer keeps its whole gradient from one call to the next",
+        "{} keeps a sum of its whole gradient from one step to the next",
         "Add up the gradients of the micro-batches in a `lax.scan` inside the step, and apply the "
         "plain optimizer once",
+        "Leave out `gradient_accumulation_steps`, and make the batch that many times as large",
     )
     SEVERAL_STEPS = (
         "{} takes a second step that moves the rows which the batch does not use",
@@ -107,8 +126,9 @@ class Cause(Enum):
         "to the rows that it looks up",
     )
     ONE_HOT = (
-        "{} looks up its rows by multiplying all of them with a one-hot array",
-        "Write `table[ids]`",
+        "{} looks up its rows by multiplying all of them with a one-hot or sparse array",
+        "Write `table[ids]`, and add up the rows if there are several for each example",
+        "Use an `Embedding` layer on the ids",
     )
     JOINED = (
         "{} joins, pads or slices it before the lookup",
@@ -127,6 +147,10 @@ class Cause(Enum):
     # These are not the program's fault.
     COVERED = (
         "the batch uses so much of it that a pass is quicker",
+        "Nothing needs to change",
+    )
+    ONLY_READ = (
+        "it is not trained here, and {} reads all of it",
         "Nothing needs to change",
     )
     FAILED = (

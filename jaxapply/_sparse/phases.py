@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from enum import Enum
 from functools import cached_property
 
-from .._jaxpr import Equation, Var, dtype, is_differentiated, reachable, shape
+from .._jaxpr import Equation, Var, dtype, reachable, shape
 from .analysis import Family, RowAnalysis
 from .checking import Site
 from .graph import StepGraph
@@ -20,7 +20,7 @@ class Phase(Enum):
 
     LOSS = "the loss, or its derivative"
     OPTIMIZER = "between the gradient and the new weights"
-    AFTER_THE_UPDATE = "changes the new weights further"
+    CONSTRAINT = "changes the weights before the loss sees them, or after the update"
     LOGGING = "computes something that no weight depends on"
 
 
@@ -42,12 +42,13 @@ class Phases:
     """The phases of the step of one family.
 
     Attributes:
-        results: The family's members that the step, or a round of a loop, hands on.
+        results: The family's members that the step, or a round of a loop, hands on or stores.
     """
 
     def __init__(self, analysis: RowAnalysis, family: Family) -> None:
         self._analysis, self._graph, self._family = analysis, analysis.graph, family
         self._outputs = [x for block in self._graph.blocks() for x in block.outputs]
+        self._outputs += [x for x, taker in analysis.stored if taker.primitive.name == "swap"]
         self.results = [x for x in self._outputs if analysis.family.get(x) is family]
 
     def of(self, equation: Equation) -> Phase:
@@ -57,7 +58,20 @@ class Phases:
             return Phase.LOGGING
         updated = computed_from(self._graph, (x.outvars[0] for x in self.last_updates))
         is_after = not set(updated).isdisjoint(equation.invars)
-        return Phase.AFTER_THE_UPDATE if is_after else Phase.OPTIMIZER
+        is_outside = is_after or self.comes_before_a_lookup(equation)
+        return Phase.CONSTRAINT if is_outside else Phase.OPTIMIZER
+
+    def comes_before_a_lookup(self, equation: Equation) -> bool:
+        """Whether rows are looked up in something made of its results, such as a centred table."""
+        writes = self._analysis.writes
+        tables = {x.table for x in self._analysis.lookups.values() if not writes[x.table]}
+        return not tables.isdisjoint(computed_from(self._graph, equation.outvars))
+
+    def has_a_dense_gradient(self) -> bool:
+        """Whether the loss gives a gradient to the rows that it does not look up."""
+        analysis, makers = self._analysis, self._graph.maker
+        sums = (x for x in self._family.members if analysis.writes[x] and x in makers)
+        return any(not analysis.idle[x].is_zero and self._is_in_the_loss(makers[x]) for x in sums)
 
     @cached_property
     def last_updates(self) -> list[Equation]:
@@ -83,10 +97,15 @@ class Phases:
 
     @cached_property
     def _tables(self) -> set[Var]:
-        return {self._graph.origin(x.table) for x in self._analysis.lookups_of(self._family)}
+        """The arrays that are looked up, or the first argument if a linear loss left no lookup."""
+        graph = self._graph
+        looked_up = {graph.origin(x.table) for x in self._analysis.lookups_of(self._family)}
+        origins = {graph.origin(x) for x in self._family.members}
+        arguments = [x for x in graph.top.inputs if x in origins]
+        return looked_up or set(arguments[:1])
 
     def _is_in_the_loss(self, equation: Equation) -> bool:
-        return any(map(is_differentiated, (equation, *site_of(self._graph, equation).callers)))
+        return site_of(self._graph, equation).is_differentiated
 
     def _trains(self, equation: Equation) -> bool:
         """Whether the table or one of its slots is computed from the equation's results."""

@@ -10,7 +10,7 @@ from .._jaxpr import source_lines
 from .checking import Site, Table
 from .findings import Finding
 from .interpreter import Interpretation
-from .messages import is_library, listed
+from .messages import is_keras, is_library, listed
 from .obstacles import Cause
 
 
@@ -47,11 +47,15 @@ class Report:
 
     Attributes:
         tables: A record for each large array that the step looks up, in the order of the arguments.
+        failure: What went wrong if jaxapply failed to interpret the step, or else None.
     """
 
     tables: tuple[TableReport, ...]
+    failure: str | None = None
 
     def __repr__(self) -> str:
+        if self.failure:
+            return textwrap.fill(self.failure, 100)
         if not self.tables:
             return "The step looks up no large array."
         lines = [("table", "shape", "rows a step", "runs", "donated"), *map(_cells, self.tables)]
@@ -104,10 +108,10 @@ def report_of(
             donated=is_donated,
             cause=cause and cause.text.format(_operation(finding.site)),
             line=_users_line(finding.site),
-            remedy=cause and cause.remedy,
+            remedy=cause and _remedy(cause, finding.site),
         )
 
-    return Report(tuple(map(record, step.findings)))
+    return Report(tuple(map(record, step.findings)), _failure(step))
 
 
 def name_of(table: Table, names: Sequence[str]) -> str:
@@ -118,9 +122,8 @@ def name_of(table: Table, names: Sequence[str]) -> str:
 
 def dense_tables(step: Interpretation, names: Sequence[str]) -> str:
     """A text on the tables that are looked up in a few places and cost a pass, or an empty one."""
-    if step.failure:
-        error = f"{type(step.failure).__name__}: {textwrap.shorten(str(step.failure), 200)}"
-        return f"{Cause.FAILED.text} ({error}). {Cause.FAILED.remedy}."
+    if failure := _failure(step):
+        return failure
     by_cause: dict[Any, list[Finding]] = defaultdict(list)
     for finding in step.findings:
         if finding.is_needlessly_dense:
@@ -129,9 +132,17 @@ def dense_tables(step: Interpretation, names: Sequence[str]) -> str:
     for cause, findings in by_cause.items():
         tables = listed([name_of(x.table, names) for x in findings])
         verb = "steps" if len(findings) == 1 else "step"
-        reason = why(cause, findings[0].site)
-        sentences.append(f"{tables} {verb} densely, because {reason}. {cause.remedy}.")
+        site = findings[0].site
+        sentences.append(f"{tables} {verb} densely, because {why(cause, site)}.")
+        sentences.append(f"{_remedy(cause, site)}.")
     return " ".join(sentences)
+
+
+def _failure(step: Interpretation) -> str | None:
+    if step.failure is None:
+        return None
+    error = f"{type(step.failure).__name__}: {textwrap.shorten(str(step.failure), 200)}"
+    return f"{Cause.FAILED.text} ({error}). {Cause.FAILED.remedy}."
 
 
 def why(cause: Cause, site: Site | None) -> str:
@@ -142,13 +153,21 @@ def why(cause: Cause, site: Site | None) -> str:
 
 
 def _operation(site: Site | None) -> str:
-    return f"`{site.equation.primitive.name}`" if site else "the step"
+    return f"`{site.name}`" if site else "the step"
+
+
+def _remedy(cause: Cause, site: Site | None) -> str:
+    return cause.keras_remedy if any(map(is_keras, _lines(site))) else cause.remedy
 
 
 def _users_line(site: Site | None) -> str | None:
+    return next((x for x in _lines(site) if not is_library(x)), None)
+
+
+def _lines(site: Site | None) -> list[str]:
+    """The lines of code that led to an equation, innermost first."""
     equations = (site.equation, *site.callers) if site else ()
-    lines = (line for equation in equations for line in source_lines(equation))
-    return next((x for x in lines if not is_library(x)), None)
+    return [line for equation in equations for line in source_lines(equation)]
 
 
 def copied_tables(step: Interpretation, types: Sequence[Any], names: Sequence[str]) -> str:

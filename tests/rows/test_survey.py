@@ -39,16 +39,15 @@ ROW_BY_ROW = """MultiSteps acprop adabelief adamax adamaxw adan belief cocob kee
 # `update_rows` takes the same and noise, but no step that spans calls or that needs the loss.
 NOISY = "add_noise noisy_sgd"
 SPAN_CALLS = "MultiSteps apply_every sam"
-NEED_THE_LOSS = """backtracking_linesearch hutchinson_estimator_diag_hessian lbfgs sophia
-    zoom_linesearch"""
+NEED_THE_LOSS = survey.NEED_THE_LOSS | survey.LINE_SEARCHES | {"lbfgs"}
 # Why each of the others is dense in every way.
 NEED_ALL_ROWS = {
     Cause.WEIGHT_STATISTIC: """adaptive_grad_clip distance_over_gradients dog dowg fromage lamb lars
         mechanize param_block_norm param_block_rms trust_ratio""",
-    Cause.UPDATE_STATISTIC: "momo sm3",
+    Cause.UPDATE_STATISTIC: "lbfgs momo momo_adam sm3",
     Cause.MAY_BE_NAN: "adafactor dadapt_adamw prodigy",
     Cause.NEW_ARRAY: f"{NOISY} hutchinson_estimator_diag_hessian sophia",
-    Cause.NO_RULE: "flatten galore lbfgs momo_adam muon zoom_linesearch",
+    Cause.NO_RULE: "flatten galore muon zoom_linesearch",
 }
 # `update_rows` drops the unused rows, so it meets another obstacle first in these.
 BY_HAND = {"adafactor": Cause.WEIGHT_STATISTIC, "momo": Cause.MAY_BE_NAN}
@@ -129,7 +128,7 @@ def test_update_rows(name):
     tx = survey.build(name)
     if among(name, SPAN_CALLS):
         refused(tx, "`opt_state` must finish each step in one call", name)
-    elif among(name, NEED_THE_LOSS):
+    elif name in NEED_THE_LOSS:
         refused(tx, "`(value|obj)_fn` must be left out", name)
     elif among(name, LEAVE_ROWS, CATCH_UP, ROW_BY_ROW, NOISY):
         check_update_rows(tx, name)

@@ -3,21 +3,22 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import Enum
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ..._jaxpr import Equation, Var, dtype, shape
+from ..._jaxpr import Equation, Var, dtype, is_differentiated, shape
 from ..profit import SMALLEST_TABLE
 from ..rules import rule_of
 from ..rules.accesses import SCATTERS
 
 LOOKUPS = "gather", "dynamic_slice"
 WRITES = *SCATTERS, "dynamic_update_slice"
-_PRODUCTS = "dot_general", "conv_general_dilated"
-_PARTS = "slice", "split", "unstack"
+PRODUCTS = "dot_general", "conv_general_dilated"
+PARTS = "slice", "split", "unstack"
+JOINS = "concatenate", "stack"
 _FREE = "reshape", "squeeze", "optimization_barrier", "device_put", "get", "new_ref", "freeze"
 
 
@@ -32,7 +33,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Site:
-    """An equation, and the opened calls that it lay in, innermost first."""
+    """An equation, and the calls, loops and branches that it lies in, innermost first."""
 
     equation: Equation
     callers: tuple[Equation, ...] = ()
@@ -40,6 +41,11 @@ class Site:
     @property
     def name(self) -> str:
         return self.equation.primitive.name
+
+    @property
+    def is_differentiated(self) -> bool:
+        """Whether it is part of a loss that is differentiated, or of its derivative."""
+        return any(map(is_differentiated, (self.equation, *self.callers)))
 
 
 @dataclass(frozen=True)
@@ -63,20 +69,35 @@ class Image:
     moved_by: Site | None = None
 
 
-class Kind(Enum):
-    """Other values that are worth telling apart."""
+@dataclass(frozen=True)
+class Counting:
+    """The numbers from 0 up to a `length`, along some axis."""
 
-    COUNTING = "an iota"
-    ONE_HOT = "the comparison of an iota with something else"
-    ACTIVATION = "the result of a product or a lookup, in which a lookup is no table's"
+    length: int
 
 
-Content: TypeAlias = Image | Kind | None
+@dataclass(frozen=True)
+class OneHot:
+    """An array that picks a few of so many `classes`, as `Counting` compared with ids does."""
+
+    classes: int
+
+
+@dataclass(frozen=True)
+class Activation:
+    """The result of a product or of a lookup. A lookup in it is no table's."""
+
+
+Content: TypeAlias = Image | Counting | OneHot | Activation | None
+
+
+def count(axes: Sequence[int]) -> int:
+    """The number of elements along these axes, of which a symbolic one counts as 1."""
+    return math.prod(1 if jax.export.is_symbolic_dim(n) else n for n in axes)
 
 
 def size(var: Var) -> int:
-    """The number of elements, of which a symbolic axis counts as one."""
-    return math.prod(1 if jax.export.is_symbolic_dim(n) else n for n in shape(var))
+    return count(shape(var))
 
 
 def new_table(var: Var, position: int | None = None) -> Image | None:
@@ -84,6 +105,14 @@ def new_table(var: Var, position: int | None = None) -> Image | None:
     if size(var) < SMALLEST_TABLE or not jnp.issubdtype(dtype(var), jnp.inexact):
         return None
     return Image((Table(position, shape(var), dtype(var)),), size(var))
+
+
+def of_constant(var: Var, value: Any) -> Content:
+    """The content of a constant, which may be a table or come from `np.arange`."""
+    are_integers = isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+    if are_integers and value.size > 1 and np.array_equal(value.ravel(), np.arange(value.size)):
+        return Counting(value.size)
+    return new_table(var)
 
 
 def moved_elements(access: Equation) -> Var:
@@ -107,14 +136,40 @@ def is_free(equation: Equation) -> bool:
 def results_of(site: Site, operands: Sequence[Content]) -> Sequence[Content]:
     """The contents of the results of an equation that runs no program of its own."""
     equation = site.equation
-    if site.name in LOOKUPS or site.name in _PRODUCTS:
-        return [Kind.ACTIVATION]
+    if site.name in LOOKUPS:
+        return [_looked_up(site, operands[0])]
+    if site.name in PRODUCTS or _finds_quantiles(site):
+        return [Activation()] * len(equation.outvars)
+    if site.name == "scatter" and operands[0] is None and not _is_backward(site):
+        return [OneHot(count(shape(equation.outvars[0])[-1:]))]
     if site.name in WRITES or site.name == "swap":
         return operands[:1]
     if is_free(equation):
         triples = zip(equation.invars, operands, equation.outvars, strict=False)
         return [_renumbered(site, *x) for x in triples]
     return [_computed(site, operands, x) for x in equation.outvars]
+
+
+def _looked_up(site: Site, source: Content) -> Content:
+    """The content of a lookup's result. One whole table out of a stack of them is still a table."""
+    result = site.equation.outvars[0]
+    is_one_matrix = len(shape(result)) > 2 and shape(result)[0] == 1
+    is_one_table = site.name == "dynamic_slice" and is_one_matrix and new_table(result)
+    if isinstance(source, Image) and is_one_table:
+        return replace(source, is_in_place=False, moved_by=source.moved_by or site)
+    return source if isinstance(source, OneHot) else Activation()
+
+
+def _finds_quantiles(site: Site) -> bool:
+    """Whether it sorts the rows outside a loss, after which a lookup picks a median or the like."""
+    sorts_rows = site.name == "sort" and site.equation.params["dimension"] == 0
+    return sorts_rows and not site.is_differentiated
+
+
+def _is_backward(site: Site) -> bool:
+    """Whether it belongs to the backward pass of a derivative."""
+    stacks = (str(x.source_info.name_stack) for x in (site.equation, *site.callers))
+    return any("transpose(" in x for x in stacks)
 
 
 def _renumbered(site: Site, old: Var, content: Content, new: Var) -> Content:
@@ -127,19 +182,22 @@ def _renumbered(site: Site, old: Var, content: Content, new: Var) -> Content:
 def _computed(site: Site, operands: Sequence[Content], result: Var) -> Content:
     """The content of a result of an equation that is neither free, an access nor a product."""
     if site.name == "iota":
-        return Kind.COUNTING
-    if site.name == "eq" and Kind.COUNTING in operands:
-        return Kind.ONE_HOT
+        return Counting(shape(result)[site.equation.params["dimension"]])
+    counting = [x for x in operands if isinstance(x, Counting)]
+    if site.name == "eq" and counting:
+        return OneHot(counting[-1].length)
     pairs = list(zip(site.equation.invars, operands, strict=True))
-    if any(x is Kind.ACTIVATION and 2 * size(var) >= size(result) for var, x in pairs):
-        return Kind.ACTIVATION
+    if any(isinstance(x, Activation) and 2 * size(var) >= size(result) for var, x in pairs):
+        return Activation()
     images = [(var, x) for var, x in pairs if isinstance(x, Image)]
     if not images:
         return operands[0] if len(operands) == 1 else None
     var, image = images[0]
-    if site.name not in _PARTS and 4 * size(result) < size(var):
+    is_smaller = 4 * size(result) < size(var)
+    is_for_each_row = shape(result)[:1] == shape(var)[:1] and 8 * size(result) >= SMALLEST_TABLE
+    if is_smaller and not is_for_each_row and site.name not in PARTS:
         return None  # It is a statistic of the table.
-    if site.name == "concatenate":
+    if site.name in JOINS:
         tables = dict.fromkeys(table for _, x in images for table in x.tables)
         image = replace(image, tables=tuple(tables), size=size(result))
     return _renumbered(site, var, replace(image, is_in_place=False), result)

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..._jaxpr import shape
+from ..._jaxpr import Var, reachable, shape
 from .contents import (
     LOOKUPS,
+    PRODUCTS,
     WRITES,
     Content,
     Image,
@@ -36,10 +37,12 @@ class Passes:
     Attributes:
         over: Those over each table.
         gradients: The equations that write a few rows into a whole new array.
+        propagated: Those of them whose result goes on into a product, as an activation's does.
     """
 
     over: Mapping[Table, Sequence[Pass]]
     gradients: Sequence[Site]
+    propagated: Sequence[Site]
 
     def gradients_like(self, table: Table) -> list[Site]:
         """The `gradients` that have the shape of this table, or of a batch of it."""
@@ -57,7 +60,18 @@ def passes_in(jaxpr: Any, arguments: int) -> Passes:
                 over[table].append(Pass(use.site, image.depth))
     for table in _returned_twice(walk.results):
         over[table].append(Pass(None, 0))
-    return Passes(dict(over), [x.site for x in walk.uses if _makes_a_gradient(x)])
+    gradients = [x.site for x in walk.uses if _makes_a_gradient(x)]
+    multiplied = _before_products(walk.uses)
+    return Passes(
+        dict(over), gradients, [x for x in gradients if x.equation.outvars[0] in multiplied]
+    )
+
+
+def _before_products(uses: Sequence[Use]) -> set[Var]:
+    """The operands of products, and the values of the same size from which those are computed."""
+    operands = {var: use.variables for use in uses for var in use.site.equation.outvars}
+    factors = (var for use in uses if use.site.name in PRODUCTS for var in use.variables)
+    return set(reachable(factors, lambda x: (y for y in operands.get(x, ()) if size(y) == size(x))))
 
 
 def _read_whole(use: Use) -> Iterator[Image]:

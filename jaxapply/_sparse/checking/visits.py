@@ -1,6 +1,5 @@
 """Finds where a program looks up a few elements of a table, or adds to them."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,10 +10,11 @@ from ..._jaxpr import Equation, shape
 from ..obstacles import Cause
 from ..profit import cost_of_visits
 from ..rules import access_of
-from .contents import LOOKUPS, Image, Kind, Site, Table, moved_elements, size
+from .contents import JOINS, LOOKUPS, PARTS, Image, OneHot, Site, Table, count, moved_elements, size
 from .walking import Use, walked
 
 _ADDITIONS = "scatter-add", "scatter-sub"
+_SPARSE_PRODUCTS = "bcoo_dot_general", "bcsr_dot_general"
 _Hindrance: TypeAlias = tuple[Cause, Site] | None
 
 
@@ -23,19 +23,23 @@ class Visit:
     """A lookup in a table, or an addition to some of its elements.
 
     Attributes:
-        places: In how many places it visits the table, or None if that is symbolic.
+        rows: How many rows or other places it visits, or None if that is symbolic.
         share: What it costs, as a share of a pass.
         depth: How many loops around it carry the table.
         hindrance: What is unusual about it, and where, if anything is.
         enclosure: The outermost branch or `shard_map` around it, if any.
+        is_direct: Whether it visits the table itself, and not something computed from it.
+        site: Its equation, or None if it is only known from its gradient.
     """
 
     is_lookup: bool
-    places: int | None
+    rows: int | None
     share: float
     depth: int
     hindrance: _Hindrance
     enclosure: Site | None
+    is_direct: bool = True
+    site: Site | None = None
 
 
 def visits_in(jaxpr: Any) -> dict[Table, list[Visit]]:
@@ -44,13 +48,15 @@ def visits_in(jaxpr: Any) -> dict[Table, list[Visit]]:
     A loop that carries a table is a run of steps, and what comes before or after it is not. Dead
     code counts, since the lookup of a linear loss is dead while its gradient is not.
     """
-    found: dict[Table, list[Visit]] = defaultdict(list)
-    for use in walked(jaxpr, len(jaxpr.in_avals), keeps_dead_code=True).uses:
-        if visited := _by_index(use) or _by_one_hot(use):
-            image, visit = visited
-            for table in image.tables:
-                found[table].append(visit)
-    return {table: _outermost(visits) for table, visits in found.items()}
+    uses = walked(jaxpr, len(jaxpr.in_avals), keeps_dead_code=True).uses
+    visits = [(use.site, *found) for use in uses if (found := _visit_of(use))]
+    # To take one table out of a stack is no visit, if rows are then looked up in that table.
+    on_the_way = {image.moved_by for _, image, _ in visits}
+    by_table: dict[Table, list[Visit]] = defaultdict(list)
+    for site, image, visit in visits:
+        for table in image.tables if site not in on_the_way else ():
+            by_table[table].append(visit)
+    return {table: _outermost(own) for table, own in by_table.items()}
 
 
 def _outermost(visits: list[Visit]) -> list[Visit]:
@@ -58,43 +64,65 @@ def _outermost(visits: list[Visit]) -> list[Visit]:
     return [x for x in visits if x.depth == depth]
 
 
-def _by_index(use: Use) -> tuple[Image, Visit] | None:
+def _visit_of(use: Use) -> tuple[Image, Visit] | None:
+    """What an equation visits and how, if it is a visit."""
+    image = next((x for x in use.contents if isinstance(x, Image)), None)
+    if image is None:
+        return None
+    if use.site.name in (*LOOKUPS, *_ADDITIONS):
+        return (image, _by_index(use, image)) if use.contents[0] is image else None
+    picked = _picked_by_a_product(use, image)
+    if picked is None:
+        return None
+    rows, height = picked
+    cost = cost_of_visits(rows, rows * image.size // height)
+    return image, _visit(use, image, rows, cost, (Cause.ONE_HOT, use.site))
+
+
+def _by_index(use: Use, image: Image) -> Visit:
     """The visit of a lookup in a table, or of an addition to it."""
-    site, equation = use.site, use.site.equation
-    if site.name not in (*LOOKUPS, *_ADDITIONS) or not isinstance(use.contents[0], Image):
+    equation = use.site.equation
+    is_a_slice = use.site.name == "dynamic_slice"
+    places = 1 if is_a_slice else count(shape(equation.invars[1])[:-1])
+    access = access_of(equation)
+    rows = access.count if access else places
+    cost = cost_of_visits(rows, size(moved_elements(equation)))
+    return _visit(
+        use, image, None if _is_symbolic(equation) else rows, cost, _hindrance(use.site, image)
+    )
+
+
+def _picked_by_a_product(use: Use, image: Image) -> tuple[int, int] | None:
+    """How many rows out of how many a product with a one-hot or a sparse array looks up."""
+    name, equation = use.site.name, use.site.equation
+    if name in _SPARSE_PRODUCTS and use.contents[-1] is image:
+        return size(use.variables[0]), count(shape(use.variables[-1])[:1])
+    sides = [(i, x.classes) for i, x in enumerate(use.contents) if isinstance(x, OneHot)]
+    if not sides or name not in ("dot_general", "mul"):
         return None
-    image, places = use.contents[0], None
-    if site.name == "dynamic_slice":
-        places = 1
-    elif not _is_symbolic(equation):
-        places = math.prod(shape(equation.invars[1])[:-1])
-    elements = size(moved_elements(equation))
-    return image, _visit(use, image, places, elements, _hindrance(site, image))
+    ((side, classes),) = sides
+    one_hot, table = use.variables[side], use.variables[1 - side]
+    if name == "dot_general":
+        summed = equation.params["dimension_numbers"][0][side]
+        picks = [shape(one_hot)[i] for i in summed] == [classes]  # Otherwise it adds up segments.
+    else:
+        is_a_mask = size(equation.outvars[0]) <= size(table)
+        picks = classes in shape(table) and not is_a_mask
+    return (
+        (size(one_hot) // count([classes]), count([classes])) if picks and size(one_hot) else None
+    )
 
 
-def _by_one_hot(use: Use) -> tuple[Image, Visit] | None:
-    """The visit of a product of a table and a one-hot array, as the lookup that it is."""
-    if use.site.name != "dot_general" or Kind.ONE_HOT not in use.contents:
-        return None
-    side, equation = use.contents.index(Kind.ONE_HOT), use.site.equation
-    one_hot, image = use.variables[side], use.contents[1 - side]
-    if not isinstance(image, Image):
-        return None
-    summed = equation.params["dimension_numbers"][0][side]
-    places = size(one_hot) // math.prod(shape(one_hot)[i] for i in summed)
-    return image, _visit(use, image, places, size(equation.outvars[0]), (Cause.ONE_HOT, use.site))
-
-
-def _visit(
-    use: Use, image: Image, places: int | None, elements: int, hindrance: _Hindrance
-) -> Visit:
+def _visit(use: Use, image: Image, rows: int | None, cost: int, hindrance: _Hindrance) -> Visit:
     return Visit(
         is_lookup=use.site.name not in _ADDITIONS,
-        places=None if places is None else places * image.repeats,
-        share=cost_of_visits(places or 1, elements) * image.repeats / image.size,
+        rows=None if rows is None else rows * image.repeats,
+        share=cost * image.repeats / image.size,
         depth=image.depth,
         hindrance=hindrance,
         enclosure=use.enclosure,
+        is_direct=image.is_in_place,
+        site=use.site,
     )
 
 
@@ -110,7 +138,7 @@ def _hindrance(site: Site, image: Image) -> _Hindrance:
     if image.moved_by:
         if image.moved_by.name == "broadcast_in_dim":
             return Cause.COPIED_BY_VMAP, image.moved_by
-        if image.moved_by.name in ("concatenate", "pad", "slice", "split"):
+        if image.moved_by.name in (*JOINS, *PARTS, "pad"):
             return Cause.JOINED, image.moved_by
         return Cause.OTHER_AXIS, image.moved_by
     access = access_of(site.equation)

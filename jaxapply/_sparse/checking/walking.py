@@ -16,7 +16,17 @@ from ..._jaxpr import (
     shape,
 )
 from ..profit import SMALLEST_TABLE
-from .contents import WRITES, Content, Image, Kind, Site, new_table, results_of, size
+from .contents import (
+    WRITES,
+    Activation,
+    Content,
+    Image,
+    Site,
+    new_table,
+    of_constant,
+    results_of,
+    size,
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ def walked(jaxpr: Any, arguments: int, *, keeps_dead_code: bool) -> Walk:
     inputs = enumerate(opened(jaxpr)[0].invars)
     given = [new_table(var, i) if i < arguments else None for i, var in inputs]
     walker = _Walker(keeps_dead_code)
-    results = walker.walk(jaxpr, given, None)
+    results = walker.walk(jaxpr, given, None, None)
     return Walk(walker.uses, results)
 
 
@@ -59,15 +69,18 @@ class _Walker:
         self._keeps_dead_code = keeps_dead_code
         self.uses: list[Use] = []
 
-    def walk(self, jaxpr: Any, given: Sequence[Content], enclosure: Site | None) -> list[Content]:
-        """The contents of a jaxpr's results, from those of its inputs."""
+    def walk(
+        self, jaxpr: Any, given: Sequence[Content], owner: Site | None, enclosure: Site | None
+    ) -> list[Content]:
+        """The contents of the results of a jaxpr that `owner` runs, from those of its inputs."""
+        around = (owner.equation, *owner.callers) if owner else ()
         flat = Flat(jaxpr, _body_if_large, keeps_dead_code=self._keeps_dead_code)
-        contents: dict[Var, Content] = {x: new_table(x) for x in flat.constants}
+        contents = {var: of_constant(var, value) for var, value in flat.constants.items()}
         contents.update(zip(flat.inputs, given, strict=True))
         for equation in flat.equations:
             callers = flat.callers.get(equation.outvars[0], ()) if equation.outvars else ()
             operands = [contents.get(x) for x in equation.invars]
-            results = self._results(Site(equation, callers), operands, enclosure)
+            results = self._results(Site(equation, (*callers, *around)), operands, enclosure)
             contents.update(zip(equation.outvars, results, strict=False))
         return [contents.get(x) for x in flat.outputs]
 
@@ -86,11 +99,11 @@ class _Walker:
         assert variables is not None
         inner = enclosure or (site if loop.is_batched else None)
         constants = [_repeated(x, loop.rounds or 1) for x in loop.constants]
-        olds = [_carried(*pair) for pair in zip(variables.starts, loop.starts, strict=True)]
-        slices = [None] * len(loop.stacked)
-        results = self.walk(loop.body, [*constants, *olds, *slices], inner)
+        olds = [_carried(site, *pair) for pair in zip(variables.starts, loop.starts, strict=True)]
+        slices = [_sliced(site, _repeated(x, loop.rounds or 1)) for x in loop.stacked]
+        results = self.walk(loop.body, [*constants, *olds, *slices], site, inner)
         if loop.test:
-            self.walk(loop.test, [*loop.test_constants, *olds], inner)
+            self.walk(loop.test, [*loop.test_constants, *olds], site, inner)
 
         stacked_outputs = opened(loop.body)[0].outvars[len(olds) :]
         self.uses.append(Use(site, variables.stacked, loop.stacked, enclosure))
@@ -109,7 +122,7 @@ class _Walker:
             inputs, outputs = opened(branch)[0].invars, opened(branch)[0].outvars
             skipped = len(operands) - len(inputs)
             given = zip(equation.invars[skipped:], operands[skipped:], inputs, strict=True)
-            own = self.walk(branch, [_resized(*x) for x in given], enclosure)
+            own = self.walk(branch, [_resized(*x) for x in given], site, enclosure)
             for i, x in enumerate(zip(outputs, own, equation.outvars, strict=True)):
                 results[i] = results[i] or _resized(*x)
         return results
@@ -140,18 +153,29 @@ def _enclosed_jaxprs(equation: Equation) -> list[Any]:
 
 
 def _repeated(content: Content, rounds: int) -> Content:
-    """The content of a loop's constant, as its body sees it."""
+    """The content of an operand that a loop does not carry, as its body sees it."""
     if not isinstance(content, Image):
         return content
     return replace(content, repeats=content.repeats * rounds)
 
 
-def _carried(var: Var, start: Content) -> Content:
-    """The content of what a loop carries. A large array that starts as no table becomes one."""
-    image = start if isinstance(start, Image) else new_table(var)
-    if image is None or start is Kind.ACTIVATION:
+def _sliced(scan: Site, stacked: Content) -> Content:
+    """The content of what a round of a `scan` gets of a stacked operand."""
+    if not isinstance(stacked, Image):
+        return None
+    return replace(stacked, is_in_place=False, moved_by=stacked.moved_by or scan)
+
+
+def _carried(loop: Site, var: Var, start: Content) -> Content:
+    """The content of what a loop carries.
+
+    A large array that starts as no table becomes one, unless it is the state of a loop in a loss.
+    """
+    if not isinstance(start, Image | Activation) and not loop.is_differentiated:
+        start = new_table(var) or start
+    if not isinstance(start, Image):
         return start
-    return replace(image, depth=image.depth + 1, repeats=1, moved_by=None)
+    return replace(start, depth=start.depth + 1, repeats=1, moved_by=None)
 
 
 def _resized(old: Var, content: Content, new: Var) -> Content:
