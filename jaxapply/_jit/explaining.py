@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from .._core import checks
+from .._function.calls import Function
 from .._sparse.decorator import explainer_of
 from .._sparse.report import Report
 from .._trees import split
@@ -20,7 +21,8 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     be a `jax.ShapeDtypeStruct`.
 
     Args:
-        step: A function or a method from `jit` or `sparse`.
+        step: A function or a method from `jit` or `sparse`. With `Ref`s, it is `function`
+            of a function from `sparse`.
         args, kwargs: The arguments of a call.
 
     Returns:
@@ -42,7 +44,8 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if isinstance(step, Jitted):
         trace, _ = step.traced(args, kwargs)
         return trace.report()
-    explainer = explainer_of(step)
+    has_refs = isinstance(step, Function)
+    explainer = explainer_of(step.__wrapped__ if has_refs else step)  # type: ignore[attr-defined]
     if explainer is None:
         wanted = "be a function from `ja.jit` or `ja.sparse`"
         raise TypeError(checks.must("explain", "step", wanted, type(step).__name__))
@@ -53,9 +56,12 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         args, kwargs = rest.fill(tracers)
         reports.append(explainer(*args, **kwargs))
 
-    if not structs:
-        return explainer(*args, **kwargs)
-    jax.eval_shape(with_tracers, structs)
+    if has_refs:
+        Function(with_tracers, {}).lower(structs)
+    elif structs:
+        jax.eval_shape(with_tracers, structs)
+    else:
+        with_tracers([])
     return reports[0]
 
 
