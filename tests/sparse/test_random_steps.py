@@ -1,145 +1,88 @@
-"""`sparse` and `ja.jit` as compilers: seeded random steps must give their dense results."""
+"""`sparse` and `ja.jit` as compilers: random steps give their dense results, and warn of a pass."""
 
-import random
 import warnings
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-import optax
 import pytest
-from steps import BATCHES, HEIGHT, TABLE, close
+import random_steps
+from compiled import as_for_users, cpu_only
+from random_steps import MAY_BE_DENSE, OURS, PLAIN, Recipe, recipes
+from steps import close, taller
 
-import jaxapply as ja
-
-COLUMN = np.float32(np.arange(HEIGHT) % 5 + 1)[:, None]
-# From a table, or anything of its shape, and a traced scalar. The second list has no rules.
-ROW_WISE = [
-    lambda x, c: x * c,
-    lambda x, c: -x / 3,
-    lambda x, c: x + c,
-    lambda x, c: jnp.tanh(x),
-    lambda x, c: x / jnp.sqrt(1 + jnp.square(x).sum(1, keepdims=True)),
-    lambda x, c: x - x.mean(1, keepdims=True),
-    lambda x, c: x[:, ::-1],
-    lambda x, c: jnp.concatenate([x[:, 2:], 2 * x[:, :2]], 1),
-    lambda x, c: x @ TABLE[:4] / 2,
-    lambda x, c: x.reshape(-1, 2, 2).transpose(0, 2, 1).reshape(x.shape),
-    lambda x, c: (x.ravel() * 2).reshape(x.shape),
-    lambda x, c: x * COLUMN / 4,
-    lambda x, c: x * (jnp.arange(HEIGHT) % 2)[:, None],
-    lambda x, c: x * jnp.arange(4.0)[None],
-    lambda x, c: jnp.where(c > 0, x, 0),
-    lambda x, c: jnp.clip(x, -0.5, 0.5),
-    lambda x, c: jax.lax.cond(c > 0, lambda x: x / 2, jnp.sin, x),
-    lambda x, c: jax.lax.switch(jnp.int32(c * 9) % 3, [jnp.negative, jnp.tanh, jnp.zeros_like], x),
-    lambda x, c: jax.jit(jax.nn.leaky_relu)(x),
-    lambda x, c: jax.checkpoint(jnp.sin)(x),
-    lambda x, c: x / jnp.maximum(1, jnp.sqrt(jnp.square(x).sum() + 1) / 99),
-    lambda x, c: x / (1 + jnp.abs(x).max()),
-    lambda x, c: x.at[5].set(c),
-    lambda x, c: x.at[np.array([977, 977])].add(c),
-]
-UNKNOWN = [
-    lambda x, c: jnp.roll(x, 1, 0),
-    lambda x, c: x[::-1],
-    lambda x, c: x.T.T + x.mean(0)[None],
-    lambda x, c: jnp.cumsum(x, 1),
-    lambda x, c: x.reshape(4, -1).T,
-    lambda x, c: x + (x.T @ x).mean() / HEIGHT,
-    lambda x, c: jax.lax.fori_loop(0, 2, lambda _, x: x * 0.9, x),
-]
-LOOKUPS = [
-    lambda x, ids: x[ids],
-    lambda x, ids: x[ids - 1000],
-    lambda x, ids: x.at[ids * 2].get(mode="fill", fill_value=0.5),
-    lambda x, ids: jnp.take(x, ids * 2, axis=0, mode="clip"),
-    lambda x, ids: x[ids[0]] * x[977],
-    lambda x, ids: x[ids, ids % 4],
-    lambda x, ids: jax.vmap(lambda i: x[i])(ids),
-    lambda x, ids: jax.lax.map(lambda i: x[i], ids),
-    lambda x, ids: jax.lax.dynamic_slice(x, (ids[0], 1), (3, 2)),
-]
-OPTIMIZERS = [
-    optax.sgd(0.1),
-    optax.adagrad(0.1),
-    ja.rowwise_adagrad(0.1),
-    ja.lazy(optax.adamw(0.01, eps=1e-3)),
-    optax.sgd(0.05, 0.5),
-    optax.adamw(0.01, eps=1e-3, weight_decay=1.0),
-    optax.apply_if_finite(optax.rmsprop(0.01, eps=1e-3, momentum=0.5), 1),
-    optax.adadelta(1.0),
-    optax.lars(0.1),
-]
+TALL = 2**26
+ROLES = {
+    "between": [(x,) for x in random_steps.TRANSFORMS],
+    "lookups": [(x,) for x in random_steps.LOOKUPS],
+    "sampler": random_steps.SAMPLERS,
+    "gradient": random_steps.GRADIENTS,
+    "statistic": random_steps.STATISTICS,
+    "optimizer": random_steps.OPTIMIZERS,
+    "form": random_steps.FORMS,
+}
 
 
-def random_step(seed):
-    """A step with random work on the table before the lookups, on the gradient and afterwards."""
-    draw = random.Random(seed)
-
-    def chain(counts):
-        chosen = [draw.choice(draw.choices([ROW_WISE, UNKNOWN], [20, 1])[0]) for _ in range(3)]
-        count = draw.choice(counts)
-
-        def apply(x, c):
-            for function in chosen[:count]:
-                x = function(x, c)
-            return x
-
-        return apply
-
-    before, between, after, logged = map(chain, ([0, 0, 1, 2], [0, 1, 2], [0] * 5 + [1], [0, 1]))
-    lookups, last, tx = draw.sample(LOOKUPS, 2), draw.choice(LOOKUPS), draw.choice(OPTIMIZERS)
-    form = draw.choice(["calls"] * (tx in OPTIMIZERS[:4]) + ["scan", "jit"])
-
-    def step(state, ids):
-        (table, opt_state), c = state, jnp.sin(ids.sum() % 10)
-
-        def loss(table):
-            table = before(table, c)
-            return sum(jnp.sin(lookup(table, ids) + 1).sum() for lookup in lookups)
-
-        value, grads = jax.value_and_grad(loss)(table)
-        updates, opt_state = tx.update(between(grads, c), opt_state, table)
-        table = after(table + updates, c)
-        return (table, opt_state), (value, last(logged(table, c), ids + 1))
-
-    return step, tx, form
+@contextmanager
+def warnings_of_a_pass():
+    """Yields a list of those that the block gives. Any other warning is still an error."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "(sparse|jit): .* densely")
+        yield caught
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(x, marks=[pytest.mark.slow] * (x >= 6)) for x in range(40)]
-)
-def test_a_random_step(seed):
-    step, tx, form = random_step(seed)
-
-    def train(wrap, jit):
-        state = jax.tree.map(jnp.array, (TABLE, tx.init(TABLE)))
-        if form == "scan":
-            return jax.jit(wrap(lambda x: jax.lax.scan(step, x, BATCHES[:5])))(state)
-        if form == "calls":
-            return jax.lax.scan(wrap(step), state, BATCHES[:5])
-        jitted, logs = jit(step, donate_argnums=0), []
-        for ids in BATCHES[:5]:
-            state, log = jitted(state, ids)
-            logs.append(log)
-        return state, logs
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(sparse|jit): .* densely")
-        close(train(ja.sparse, ja.jit), train(lambda step: step, jax.jit), 1e-3)
+def warns(recipe):
+    with warnings_of_a_pass() as caught:
+        recipe.program(OURS).lower(*jax.eval_shape(recipe.arguments))
+    return bool(caught)
 
 
-def test_most_random_steps_run_on_rows():
-    def on_rows(seed):
-        step, tx, form = random_step(seed)
-        whole = (lambda x, ids: jax.lax.scan(step, x, ids[None])) if form == "scan" else step
-        state = TABLE, jax.eval_shape(tx.init, TABLE)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            if form == "jit":
-                ja.jit(step, donate_argnums=0).lower(state, BATCHES[0])
-            else:
-                jax.eval_shape(ja.sparse(whole), state, BATCHES[0])
-        return not caught
+def makes_a_pass(compiled):
+    """Whether XLA says that a program has memory or arithmetic for each of `TALL` rows.
 
-    assert sum(map(on_rows, range(12))) >= 5
+    A row has 16 bytes. Each scan that catches up may have a stamp of 4 for it, and a spare one.
+    """
+    memory, cost = compiled.memory_analysis(), compiled.cost_analysis()
+    allocated = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return allocated >= 16 * TALL or cost.get("flops", 0) + cost.get("transcendentals", 0) >= TALL
+
+
+def assert_right(recipe, is_dense):
+    with warnings_of_a_pass() as caught:
+        actual = recipe.results(OURS)
+    assert bool(caught) == is_dense
+    close(actual, recipe.results(PLAIN), 1e-3)
+    with warnings_of_a_pass() as caught:
+        compiled = as_for_users(recipe.program(OURS), *taller(recipe.arguments(), TALL))
+    assert bool(caught) == makes_a_pass(compiled) == is_dense
+
+
+def seeds(quick, slow):
+    return [pytest.param(x, marks=[pytest.mark.slow] * (x >= quick)) for x in range(quick + slow)]
+
+
+def first_recipe(seed, is_dense):
+    recipe = next(x for x in islice(recipes(f"{seed} {is_dense}"), 40) if warns(x) == is_dense)
+    print(recipe)
+    return recipe
+
+
+@cpu_only
+@pytest.mark.parametrize("seed", seeds(4, 12))
+def test_a_random_step_that_gives_no_warning(seed):
+    assert_right(first_recipe(seed, is_dense=False), is_dense=False)
+
+
+@cpu_only
+@pytest.mark.parametrize("seed", seeds(2, 6))
+def test_a_random_step_that_warns(seed):
+    assert_right(first_recipe(seed, is_dense=True), is_dense=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("role", ROLES)
+def test_each_part_alone_is_on_rows(role):
+    """Otherwise it would drop out of the steps that give no warning, unnoticed."""
+    parts = [x for x in ROLES[role] if MAY_BE_DENSE.isdisjoint(jax.tree.leaves(x))]
+    assert [x for x in parts if warns(replace(Recipe(), **{role: x}))] == []
