@@ -76,11 +76,14 @@ class CallOnCopies:
         return result
 
     def _result_and_changes(self, arguments: Arguments) -> tuple[Any, list[list[_Change]]]:
+        arguments = self._with_sharing(arguments)
         copies = self._containers(arguments)
         before = [_contents(x) for x in copies]
         args, kwargs = arguments
         result = self._function(*args, **kwargs)
-        changes = [_changes(old, _contents(x)) for old, x in zip(before, copies, strict=True)]
+        changes: list[list[_Change]] = [[] for _ in copies]
+        for i in {id(x): i for i, x in enumerate(copies)}.values():  # Once for a shared one.
+            changes[i] = _changes(before[i], _contents(copies[i]))
         # Wherever a changed copy is returned or stored, the caller gets the original.
         stand_ins = {id(x): _Original(i) for i, x in enumerate(copies) if changes[i]}
 
@@ -91,6 +94,22 @@ class CallOnCopies:
             (result, changes), is_changed, lambda x: is_changed(x) or self._is_whole(x)
         )
         return rest.fill(stand_ins[id(x)] for x in changed)
+
+    def _with_sharing(self, arguments: Arguments) -> Arguments:
+        """The copied `arguments`, with a single copy of a container that the caller gave twice."""
+        originals, copies = self._containers(self._arguments), self._containers(arguments)
+        original = {id(copy): id(x) for x, copy in zip(originals, copies, strict=True)}
+        shared: dict[int, Any] = {}
+
+        def rebuilt(x: Any) -> Any:
+            if id(x) not in original:
+                return x
+            if original[id(x)] not in shared:
+                children, structure = jax.tree.flatten(x, lambda child: child is not x)
+                shared[original[id(x)]] = jax.tree.unflatten(structure, map(rebuilt, children))
+            return shared[original[id(x)]]
+
+        return rebuilt(arguments)
 
     def _is_whole(self, x: Any) -> bool:
         return self._is_opaque(x) or nnx.is_object(x)

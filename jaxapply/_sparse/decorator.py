@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
+import jax
+
 from .._calls import nnx
 from .._calls.changes import CallOnCopies
 from .._core import checks
@@ -105,10 +107,16 @@ def explainer_of(function: Any) -> Callable[..., report.Report] | None:
 
 
 def _explained(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> report.Report:
+    # A `jit` around the step would hand it two containers for one that is given twice.
+    args, kwargs = jax.tree.map(lambda x: x, (args, kwargs), is_leaf=_is_an_object)
     with nnx.in_transit((args, kwargs), _is_ref) as transit:
         call = CallOnCopies(step, (args, kwargs), transit, _is_ref)
         jaxpr, _, _ = on_values(*traced(call.flat, call.arrays))
         return report.report_of(interpret(jaxpr), call.names())
+
+
+def _is_an_object(x: Any) -> bool:
+    return _is_ref(x) or nnx.is_object(x)
 
 
 def _is_ref(x: Any) -> bool:

@@ -85,6 +85,28 @@ def test_changes_made_in_place_reach_the_caller():
     assert extra["kept"] is kept
 
 
+def test_a_container_that_is_given_twice_is_one_container():
+    @strictly
+    def step(first, others):
+        for box in first, *others:
+            box["table"] = descend(box["table"], IDS)
+            box["log"].append(box["table"][7])
+        del first["log"][0], first["spare"]
+
+    actual, expected = ({"table": jnp.asarray(TABLE), "log": [IDS], "spare": 0} for _ in range(2))
+    step(actual, (actual,))
+    step.__wrapped__(expected, (expected,))
+    close(actual, expected)
+
+
+def test_a_report_takes_such_a_container_for_two_as_jit_would():
+    def step(online, target):
+        return descend(online["table"], IDS), descend(target["table"], IDS)
+
+    report = ja.explain(jax.jit(strictly(step)), PARAMS, PARAMS)
+    assert [x.path for x in report.tables] == ["online['table']", "target['table']"]
+
+
 def test_mutable_arrays_and_callbacks():
     def step(ref, ids):
         ref[...] = descend(ref[...], ids)
