@@ -140,7 +140,7 @@ def test_a_step_is_skipped_if_any_row_of_its_update_is_nan(decorator, eps):
     if eps:
         close(decorator(step)(*given), step(TABLE, *given[1:]))
     else:
-        with pytest.warns(UserWarning, match="steps densely"):
+        with pytest.warns(UserWarning, match="0 / 0"):
             assert (decorator(step)(*given) == TABLE).all()
 
 
