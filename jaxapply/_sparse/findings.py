@@ -137,22 +137,30 @@ def _only_seen_by_the_analysis(
     """
     analysis, top = plan.analysis, plan.analysis.graph.top
     returned = {shape(x) for x in top.outputs if x not in top.inputs}
+    # An optimizer may keep a gradient apart from its table, and then its slots are no tables.
+    apart = {x.shape for x in visited if _is_stepped_apart(plan, x)}
     found: dict[Table, Sequence[Visit]] = {}
     for family in analysis.families():
         count = sum(x.count for x in analysis.gradients(family))
-        tables = {_table_of(plan, x): x for x in _sources(plan, family)}
-        if (
-            not count
-            or not is_profitable(family.head.aval, count)
-            or tables.keys() & visited.keys()
-        ):
+        if not count or not is_profitable(family.head.aval, count):
             continue
-        trained = [x for x in tables if x.position is not None and x.shape in returned]
-        if trained:
+        tables = {_table_of(plan, x): x for x in _sources(plan, family)}
+        trained = [x for x in tables if x.position is not None and x.shape in returned - apart]
+        if trained and visited.keys().isdisjoint(tables):
             table = min(trained, key=lambda x: x.position or 0)
             depth = 0 if tables[table] in top.inputs else 1
             found[table] = [Visit(False, count, 0, depth, None, None)]
     return found
+
+
+def _is_stepped_apart(plan: RowPlan, table: Table) -> bool:
+    """Whether the step returns something made of this table, and none of its gradient by rows."""
+    analysis, top = plan.analysis, plan.analysis.graph.top
+    families = _families(plan, table)
+    computed = (x for x in top.outputs if x not in top.inputs)
+    is_stepped = any(analysis.family.get(x) in families for x in computed)
+    is_dense = plan.on_rows.isdisjoint(families)
+    return is_stepped and is_dense and not any(map(analysis.gradients, families))
 
 
 def _owns_its_gradients(

@@ -100,9 +100,11 @@ class Phases:
         """The arrays that are looked up, or the first argument if a linear loss left no lookup."""
         graph = self._graph
         looked_up = {graph.origin(x.table) for x in self._analysis.lookups_of(self._family)}
+        if self._analysis.lookups:
+            return looked_up
         origins = {graph.origin(x) for x in self._family.members}
-        arguments = [x for x in graph.top.inputs if x in origins]
-        return looked_up or set(arguments[:1])
+        arguments = [x for x in graph.top.inputs if shape(x) == shape(self._family.head)]
+        return origins.intersection(arguments[:1])
 
     def _is_in_the_loss(self, equation: Equation) -> bool:
         return site_of(self._graph, equation).is_differentiated

@@ -92,7 +92,7 @@ def arguments(name, params, ids):
 def dense_step(name, tx, both, ids):
     grads, extra = arguments(name, both[0], ids)
     updates, state = tx.update(grads, both[1], both[0], **extra)
-    return (optax.apply_updates(both[0], updates), state), None
+    return (optax.apply_updates(both[0], updates), state), loss(both[0], ids)
 
 
 def row_step(name, tx, both, ids):

@@ -165,6 +165,15 @@ def test_a_table_in_a_mutable_array_gets_the_same_advice():
     assert_advised(lambda: provoke(stored, IDS), Cause.WEIGHT_STATISTIC, "max")
 
 
+def test_a_slot_is_not_named_as_a_table():
+    def step(table, momentum, ids):
+        momentum = 0.9 * momentum + gradient(table, ids)
+        return table - momentum.cumsum(0), momentum
+
+    (table,) = ja.explain(ja.jit(step), TABLE, TABLE, IDS).tables
+    assert (table.path, table.remedy) == ("table", Cause.NO_RULE.remedy)
+
+
 def test_a_line_of_a_jitted_function_is_that_of_this_call():
     """JAX traces `jnp.clip` once for all its callers."""
 
