@@ -283,3 +283,22 @@ def test_each_device_may_step_a_table_of_its_own(mapper, name):
         mapped = jax.jit(jax.shard_map(local, mesh=mesh, out_specs=P("x")))
         actual = mapped(*jax.device_put((state, ids), NamedSharding(mesh, P("x"))))
     close(actual, jax.jit(jax.vmap(step))(state, ids), 2e-4)
+
+
+CLIPPED_TWICE = optax.chain(CLIPPED, optax.clip_by_global_norm(0.01))
+
+
+@each(
+    "kind, spec",
+    [
+        ("Explicit", GRID),
+        pytest.param("Explicit", ROWS, marks=slow),
+        pytest.param("Auto", ROWS, marks=slow),
+    ],
+    ids=str,
+)
+@each("ambient", [True, pytest.param(False, marks=slow)])
+def test_a_statistic_that_needs_a_stored_idle_row(kind, spec, ambient):
+    """The second clip computes one idle row of the update, from a real row of the slot."""
+    mesh = make_mesh(kind, 2, 2) if spec is GRID else make_mesh(kind, 4)
+    assert checked(once, CLIPPED_TWICE, mesh, spec, ambient) < HEIGHT
