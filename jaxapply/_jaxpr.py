@@ -1,11 +1,13 @@
 """Flattens a jaxpr. This is the one place that knows how the versions of JAX differ."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 from jax.experimental import hijax
 from jax.extend import core, source_info_util
@@ -56,6 +58,12 @@ def shape(var: Var) -> tuple[int, ...]:
 
 def dtype(var: Var) -> Any:
     return var.aval.dtype
+
+
+def literal(var: Var) -> Any:
+    """The value of an operand that is a literal float, or None."""
+    is_scalar = isinstance(var, core.Literal) and not shape(var)
+    return var.val if is_scalar and jax.dtypes.issubdtype(dtype(var), np.inexact) else None  # type: ignore[attr-defined]
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -114,6 +122,13 @@ def nested(equations: Iterable[Equation]) -> Iterator[Equation]:
 def source_lines(equation: Equation) -> list[str]:
     """The lines of code that were running when an equation was traced, innermost first."""
     return source_info_util.summarize(equation.source_info, 100).splitlines()[::-1]
+
+
+def at_the_line_of(equation: Equation) -> AbstractContextManager[None]:
+    """A block whose equations are traced at this one's line, and under its named scopes."""
+    info = equation.source_info
+    names = source_info_util.current_name_stack() + info.name_stack
+    return source_info_util.user_context(info.traceback, name_stack=names)
 
 
 def is_differentiated(equation: Equation) -> bool:
@@ -178,8 +193,8 @@ class LoopParts(Generic[T]):
         """
         if self.test:
             return lax.while_loop(goes_on, lambda carry: step(carry, [])[0], start), None
-        options = {x: self.equation.params[x] for x in ("length", "reverse", "unroll")}
-        return lax.scan(step, start, stacked, **options)
+        options = {x: self.equation.params[x] for x in ("reverse", "unroll")}
+        return lax.scan(step, start, stacked, length=self.rounds, **options)
 
 
 def loop_parts(equation: Equation, operands: Sequence[T]) -> LoopParts[T] | None:
@@ -201,9 +216,29 @@ def loop_parts(equation: Equation, operands: Sequence[T]) -> LoopParts[T] | None
 def bind(equation: Equation, *operands: Any, **changes: Any) -> list[Any]:
     """The results of an equation on these operands, with `changes` to its parameters."""
     params = equation.primitive.get_bind_params(equation.params | changes)
-    with equation.ctx.manager:
+    with at_the_line_of(equation), equation.ctx.manager:
         results = equation.primitive.bind(*operands, **params)
     return results if equation.primitive.multiple_results else [results]
+
+
+def unplaced(equation: Equation) -> dict[str, None]:
+    """The changes to an equation's parameters that leave the sharding of its result open."""
+    return {key: None for key in ("sharding", "out_sharding") if key in equation.params}
+
+
+def bind_anywhere(equation: Equation, *operands: Any) -> list[Any]:
+    """Like `bind`, for operands that lie on another mesh than the equation's did, or on none."""
+    params = equation.primitive.get_bind_params(equation.params | unplaced(equation))
+    results = equation.primitive.bind(*operands, **params)
+    return results if equation.primitive.multiple_results else [results]
+
+
+@contextmanager
+def outside_all_traces() -> Iterator[None]:
+    """A block that computes at once, even under `jit` or `shard_map`, and never checks for NaN."""
+    no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    with jax.core.eval_context(), no_mesh, jax.debug_nans(False), jax.debug_infs(False):
+        yield
 
 
 def current_trace() -> Any:
@@ -258,7 +293,7 @@ class Flat:
         self.inputs = [*given, *(new_var(x.aval) for x in opened(jaxpr)[0].invars[len(given) :])]
         self.outputs = self._inline(jaxpr, self.inputs, expand)
         if not keeps_dead_code:
-            self.equations = _live(self.equations, self.outputs)
+            self.equations = live(self.equations, self.outputs)
         self.maker = {x: equation for equation in self.equations for x in equation.outvars}
         self.position = {x: i for i, x in enumerate(self.maker)}
 
@@ -299,11 +334,19 @@ class Flat:
         return var
 
 
-def _live(equations: Sequence[Equation], outputs: Iterable[Var]) -> list[Equation]:
+def _has_an_effect(equation: Equation) -> bool:
+    """JAX counts the use of a named axis as an effect, though nothing can observe it."""
+    return any(type(x).__name__ != "NamedAxisEffect" for x in equation.effects)
+
+
+def live(
+    equations: Sequence[Equation], outputs: Iterable[Var], keeps_effects: bool = True
+) -> list[Equation]:
+    """Those of the equations that the `outputs` need, and by default those with an effect."""
     needed = set(outputs)
-    live = []
+    kept = []
     for equation in reversed(equations):
-        if equation.effects or not needed.isdisjoint(equation.outvars):
+        if (keeps_effects and _has_an_effect(equation)) or not needed.isdisjoint(equation.outvars):
             needed.update(equation.invars)
-            live.append(equation)
-    return live[::-1]
+            kept.append(equation)
+    return kept[::-1]

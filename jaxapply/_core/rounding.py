@@ -23,7 +23,8 @@ Seed = tuple[Array, Array]
 """Two random words: where the positions start, and the odd stride between them."""
 
 
-def _named(function: Any) -> Any:
+def named(function: Any) -> Any:
+    """The function, with the name by which the interpreter knows a call of it for a rounding."""
     function.__name__ = NAME
     return function
 
@@ -113,7 +114,7 @@ def _mixed(code: Any, odd: Any = _ODD) -> Any:
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-@_named
+@named
 def rounded(x: Array, bits: Array | None, dtype: np.dtype, nonzero: bool) -> Array:
     """`x` in `dtype`: at random by the high `bits`, or without them to the nearest value.
 

@@ -41,20 +41,31 @@ class PassCounter:
 
     def __init__(self, table: str, adviser: Adviser) -> None:
         self._table, self._adviser, self._has_advised = table, adviser, False
-        self._steps = 0
+        self._steps, self._unsaid = 0, ""
         self._passes = deque[int](maxlen=_MOST_PASSES + 1)  # The step before each recent pass.
 
     def count_step(self) -> None:
         self._steps += 1
 
     def count_pass(self, is_read: bool, is_scattered: bool = False) -> None:
-        """Notes a pass: for a read, for arrays that are split differently, or else for a call."""
+        """Notes a pass: for a read, for arrays that are split differently, or else for a call.
+
+        A step has just made one of the second kind. An error now would lose its results.
+        """
         if self._has_advised or self._steps in self._passes:
             return
         self._passes.append(self._steps)
         if len(self._passes) > _MOST_PASSES and self._steps - self._passes[0] < _WINDOW:
             self._has_advised = True
-            self._adviser.advise(self._text(is_read, is_scattered), kind="passes")
+            self._unsaid = self._text(is_read, is_scattered)
+            if not is_scattered:
+                self.advise()
+
+    def advise(self) -> None:
+        """Says what has been noticed and not yet said, if anything."""
+        text, self._unsaid = self._unsaid, ""
+        if text:
+            self._adviser.advise(text, kind="passes")
 
     def _text(self, is_read: bool, is_scattered: bool) -> str:
         if is_scattered:

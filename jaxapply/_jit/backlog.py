@@ -1,11 +1,11 @@
 """A table and its slots while their idle rows are behind, and the pass that settles them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from threading import RLock
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,10 +14,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .._calls.atomic import Atomic
 from .._core.rounding import Seed
+from .._jaxpr import outside_all_traces
 from .._sparse.ledger.basis import RecurrenceBasis
 from .._sparse.ledger.entries import Ledger, new_ledger
 from .._sparse.ledger.sweep import swept
 from .advice import PassCounter
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -97,9 +100,9 @@ class Backlog:
         arrays = self.arrays()
         overwritten = [*arrays, ledger.stamps]
         shardings = tuple(x.sharding if x.committed else None for x in overwritten)
-        with _default_settings(ledger):
-            settle = _in_place(self.basis, shardings)
-            *settled, _ = settle(overwritten, ledger.age, ledger.vectors, self._seed)
+        settle = _in_place(self.basis, shardings)
+        operands = overwritten, ledger.age, ledger.vectors, self._seed
+        *settled, _ = _apart_from_the_reader(ledger, settle, *operands)
         for holder, array in zip(self.holders, settled, strict=True):
             holder.stored = holder.settled = array
         self.ledger, self.holders = None, []
@@ -113,9 +116,10 @@ class Backlog:
         arrays, settled_shards = self.arrays(), []
         for shard in arrays[0].addressable_shards:
             parts = jax.tree.map(partial(_shard_on, shard.device), (arrays, ledger, self._seed))
-            first_row = np.int32(shard.index[0].start or 0)
-            with _default_settings(ledger):
-                settled_shards.append(_settled(self.basis, *parts, first_row)[0])
+            each = len(ledger.stamps) // len(arrays[0])  # A stack has many rows in each entry.
+            first_row = np.int32((shard.index[0].start or 0) * each)
+            own, _ = _apart_from_the_reader(ledger, _settled, self.basis, *parts, first_row)
+            settled_shards.append(own)
         for holder, *shards in zip(self.holders, *settled_shards, strict=True):
             like = holder.stored
             holder.settled = jax.make_array_from_single_device_arrays(
@@ -158,19 +162,18 @@ def _have_the_same_rows(of_table: Any, of_stamps: Any, shape: tuple[int, ...]) -
     return all(part[0] == rows[device][0] for device, part in parts.items())
 
 
-@contextmanager
-def _default_settings(ledger: Ledger) -> Iterator[None]:
-    """Shuts out the reader's trace, mesh and settings, which have nothing to do with the arrays."""
+def _apart_from_the_reader(ledger: Ledger, function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)`, whatever trace, mesh and settings the reader of an array has."""
     is_double = ledger.vectors[0].dtype == np.float64
-    with (
-        jax.core.eval_context(),
-        jax.set_mesh(None),
-        jax.enable_x64(is_double),
-        jax.disable_jit(False),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-    ):
-        yield
+    with outside_all_traces(), jax.enable_x64(is_double), jax.disable_jit(False):
+        try:
+            no_mesh = jax.set_mesh(None)
+        except ValueError:  # Only another thread can leave the named axes of a `shard_map`.
+            again: Callable[..., T] = _apart_from_the_reader
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(again, ledger, function, *arguments).result()
+        with no_mesh:
+            return function(*arguments)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -222,4 +225,5 @@ def _ledger_maker(
     basis: RecurrenceBasis, table: jax.ShapeDtypeStruct, by_rows: Any, everywhere: Any
 ) -> Any:
     shardings = Ledger(by_rows, everywhere, everywhere)
-    return jax.jit(lambda: new_ledger(basis, [table]), out_shardings=shardings)
+    rows = table.update(shape=(basis.classes.height,))
+    return jax.jit(lambda: new_ledger(basis, [rows]), out_shardings=shardings)

@@ -9,8 +9,9 @@ import jax
 from jax import Array
 
 from .._sparse.evaluation import Behind
-from .._sparse.interpreter import GroupPlaces, Interpretation
+from .._sparse.interpreter import Interpretation
 from .._sparse.ledger.entries import Ledger
+from .._sparse.schedule import GroupPlaces
 from .advice import PassCounter
 from .backlog import Backlog, placed_ledger
 from .deferred import Deferred, stored
@@ -85,6 +86,8 @@ class CompiledStep:
 
     def run(self, arrays: list[Any], counters: Sequence[PassCounter]) -> list[Any]:
         """The step's results. Each `Deferred` among the arrays is one that it `takes`."""
+        for group in self._groups:
+            counters[min(group.arguments)].advise()
         computed, ledgers, seeds = self._jitted(*self._operands(arrays, is_abstract=False))
         results: list[Any] = [None] * len(self._step.out_shardings)
         for result, value in zip(self._result_order, computed, strict=True):
@@ -92,8 +95,9 @@ class CompiledStep:
         for result, i in self._forwarded.items():
             results[result] = arrays[i]
         for group, ledger, seed in zip(self._groups, ledgers, seeds, strict=True):
-            counter = counters[group.arguments[0]]
-            counter.count_step()
+            counter = counters[min(group.arguments)]
+            if group.is_visited:  # Otherwise it may be a dense layer, which another step reads.
+                counter.count_step()
             backlog = Backlog(
                 group.basis, [results[i] for i in group.results], ledger, seed, counter
             )

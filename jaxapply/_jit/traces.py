@@ -123,7 +123,7 @@ class Trace:
             options=options.others,
         )
         self.result_types = [_struct(x.aval) for x in opened(jaxpr)[0].outvars]
-        self._readable: dict[frozenset[int], frozenset[int]] = {}
+        self._readable: dict[Any, frozenset[int]] = {}
         self._readers: dict[Any, CompiledStep] = {}
         self._has_advised = False
 
@@ -200,20 +200,21 @@ class Trace:
 
     def _reading(self, positions: frozenset[int], arrays: list[Any]) -> CompiledStep:
         """The program that looks up as many as it can of these arrays while they are behind."""
-        if positions and positions not in self._readable:
-            goal = replace(self._goal, behind=positions)
-            self._readable[positions] = only_looked_up(self.step.jaxpr, goal)
-        positions = self._readable.get(positions, frozenset())
+        heights = {i: arrays[i].backlog.basis.classes.height for i in sorted(positions)}
+        goal, given = replace(self._goal, behind=heights), tuple(heights.items())
+        if positions and given not in self._readable:
+            self._readable[given] = only_looked_up(self.step.jaxpr, goal)
+        positions = self._readable.get(given, frozenset())
         if not positions:
             return self._plain
         types = {i: jax.tree.map(jax.typeof, behind_by(arrays[i])) for i in sorted(positions)}
         key = tuple(types.items())
         if key not in self._readers:
-            interpretation = interpret(
-                self.step.jaxpr, replace(self._goal, behind=positions), types
-            )
+            goal = replace(goal, behind={i: heights[i] for i in positions})
+            interpretation = interpret(self.step.jaxpr, goal, types)
             reader = CompiledStep(self.step, interpretation, positions)
-            self._readers[key] = self._plain if interpretation.failure else reader
+            is_worse = interpretation.dense_tables > self._plain.interpretation.dense_tables
+            self._readers[key] = self._plain if interpretation.failure or is_worse else reader
         return self._readers[key]
 
     def _advise(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._jaxpr import Equation, Var, opened, shape
+from .._jaxpr import Equation, Var, new_var, opened, shape
 from . import hashing, loops
 from .graph import Graph
 from .moves import Mask, Put, Sums, Take
@@ -139,8 +139,27 @@ class LoopCall:
         listed = [(x.places, x.operand) for x in self.totals.values() if x.places]
         return [
             *(_call(hashing.lists(), [places], [operand]) for places, operand in listed),
-            _call(name, [*self.operands, *earlier], self.results, aliases),
+            *self._in_place_call(name, [*self.operands, *earlier], aliases),
         ]
+
+    def _in_place_call(self, name: str, operands: list[Var], aliases: Any) -> list[Equation]:
+        """The call of a row loop, which writes a reshaped table in the shape that it had before.
+
+        The elements lie in the same order, but XLA would copy a table between the two.
+        """
+        results, reshapes = list(self.results), []
+        for position, result in aliases if self.ids else ():
+            reshape = self.graph.maker.get(operands[position])
+            if (
+                reshape
+                and reshape.primitive is jax.lax.reshape_p
+                and not reshape.params["dimensions"]
+            ):
+                operands[position] = reshape.invars[0]
+                results[result] = new_var(reshape.invars[0].aval)
+                ends = {"invars": [results[result]], "outvars": [self.results[result]]}
+                reshapes.append(reshape.replace(**ends))
+        return [_call(name, operands, results, aliases), *reshapes]
 
 
 def _call(name: str, operands: list[Var], results: list[Var], aliases: Any = ()) -> Equation:

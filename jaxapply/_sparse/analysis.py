@@ -12,19 +12,17 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 import numpy as np
 
-from .._core import rounding
 from .._jaxpr import Equation, Var, dtype, reachable, shape
+from .accumulation import running_totals
 from .graph import Block, Carried, OpenedLoop, StepGraph
+from .idle import IdleRowsOf, certainty_of
 from .ledger import formulas
-from .ledger.coefficients import Coefficient
 from .obstacles import Cause, Obstacle
 from .rules import Access, access_of, rule_of
-from .rules.accesses import Accumulated
-from .rules.bounds import FINITE, NOT_NAN, PRESUMED_FINITE, UNBOUNDED, Bounds
+from .rules.accesses import Accumulated, Relocated
+from .rules.bounds import UNBOUNDED
 from .rules.rule import Certainty, IdleRows, is_numeric
 from .sharding import is_explicit
-
-_ADDITIONS = "add", "add_any", "scatter-add", "convert_element_type"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +47,8 @@ class RowAnalysis:
         derived: The write or the equation that makes each tall value that is not a source.
         independent: The values that are computed row by row from no tall value.
         writes: For each tall value, the writes outside whose rows it is idle.
+        summands: For a gradient that is no more than a sum of whole rows, the writes that add them.
+        relocations: The equations that give the rows of gradients other numbers.
         lookups: The equations that read a few rows of a tall value.
         repeats: For each of those, how many rounds of loops it is repeated in on the same value.
         reductions: The equations that reduce over all the rows, and need only one idle row.
@@ -63,6 +63,8 @@ class RowAnalysis:
     derived: Mapping[Var, Access | Equation]
     independent: frozenset[Var]
     writes: Mapping[Var, tuple[Access, ...]]
+    summands: Mapping[Var, tuple[Access, ...]]
+    relocations: Mapping[Equation, Relocated]
     lookups: Mapping[Equation, Access]
     repeats: Mapping[Equation, int]
     reductions: frozenset[Equation]
@@ -97,17 +99,11 @@ def analysed(
     """
     analyser = _Analyser(graph, keeps_idle_rows)
     for var in graph.constants:
-        analyser.add_source(var)
+        analyser.add_constant(var)
     analyser.visit(graph.top)
     for pair in ties:
         analyser.join(*pair)
     return analyser.result()
-
-
-def rounding_of(graph: StepGraph, var: Var) -> Equation | None:
-    """The call of our own rounding whose result is `var`, if there is one."""
-    calls = graph.callers.get(var, ()) if rounding.is_half(var.aval) else ()
-    return next((x for x in calls if x.params.get("name") == rounding.NAME), None)
 
 
 class _Analyser:
@@ -115,12 +111,14 @@ class _Analyser:
 
     def __init__(self, graph: StepGraph, keeps_idle_rows: bool) -> None:
         self._graph, self._keeps_idle_rows = graph, keeps_idle_rows
-        self._idle: dict[Var, IdleRows] = {}
         self._unflattened: dict[Var, Var] = {}  # For each tall value, one with an entry a row.
+        self._idle = IdleRowsOf(graph, self._unflattened, keeps_idle_rows)
         self._links: dict[Var, list[Var]] = defaultdict(list)
         self._derived: dict[Var, Access | Equation] = {}
         self._independent: set[Var] = set()
         self._writes: dict[Var, tuple[Access, ...]] = {}
+        self._summands: dict[Var, tuple[Access, ...]] = {}
+        self._relocations: dict[Equation, Relocated] = {}
         self._lookups: dict[Equation, Access] = {}
         self._repeats: dict[Equation, int] = {}
         self._reductions: set[Equation] = set()
@@ -128,8 +126,6 @@ class _Analyser:
         self._obstacles: list[Obstacle] = []
         self._order: dict[Var, int] = {}
         self._loops: list[OpenedLoop] = []  # Those around the equation at hand.
-        accesses = filter(None, map(access_of, graph.equations()))
-        self._tables = {graph.origin(x.table) for x in accesses if not x.is_write}
 
     def result(self) -> RowAnalysis:
         family: dict[Var, Family] = {}
@@ -144,6 +140,8 @@ class _Analyser:
             derived=self._derived,
             independent=frozenset(self._independent),
             writes=self._writes,
+            summands=self._summands,
+            relocations=self._relocations,
             lookups=self._lookups,
             repeats=self._repeats,
             reductions=frozenset(self._reductions),
@@ -161,12 +159,13 @@ class _Analyser:
     def visit(self, block: Block) -> None:
         for var in block.inputs:
             if var not in self._idle:
-                self.add_source(var)
+                self._add_source(var)
+        visits = self._visit_relocation, self._visit_access, self._visit_by_rows
         for equation in block.equations:
             self._order |= dict.fromkeys(equation.outvars, len(self._order))
             if loop := self._graph.loops.get(equation):
                 self._visit_loop(loop)
-            elif not (self._visit_access(equation) or self._visit_by_rows(equation)):
+            elif not any(visit(equation) for visit in visits):
                 self._visit_whole(equation)
 
     def join(self, first: Var, *others: Var) -> None:
@@ -174,29 +173,18 @@ class _Analyser:
         for other in others:
             self._links[other].append(first)
 
-    def add_source(self, var: Var, idle: IdleRows | None = None) -> None:
+    def add_constant(self, var: Var) -> None:
+        if mask := self._idle.mask(var):
+            self._independent.add(var)
+            self._idle[var] = mask
+        else:
+            self._add_source(var)
+
+    def _add_source(self, var: Var, idle: IdleRows | None = None) -> None:
         """Notes a value that is computed as it was written. `idle` may describe a small one."""
         if self._graph.is_tall(var):
             self._unflattened[var], self._writes[var] = var, ()
-            idle = IdleRows(formulas.stored(var), Certainty.LOOSE, self._stored_bounds(var))
-        elif not shape(var) and (idle is None or formulas.constant(idle.formula) is None):
-            idle = self._scalar(var)
-        self._idle[var] = idle or IdleRows(None, Certainty.ALIKE, PRESUMED_FINITE)
-
-    def _stored_bounds(self, var: Var) -> Bounds:
-        origin = self._graph.origin(var)
-        if origin in self._tables or not jnp.issubdtype(dtype(var), jnp.inexact):
-            return FINITE
-        if var in self._graph.constants:
-            return Bounds.of_values(self._graph.constants[var])
-        return UNBOUNDED if origin in self._graph.maker and var is origin else NOT_NAN
-
-    def _scalar(self, var: Var) -> IdleRows:
-        if var in self._graph.constants and is_numeric(var):
-            number = np.asarray(self._graph.constants[var], dtype(var)).item()
-            formula = formulas.uniform(Coefficient(number))
-            return IdleRows(formula, Certainty.EXACT, Bounds.of_values(number))
-        return IdleRows(formulas.uniform(Coefficient(0, var)), Certainty.ALIKE, PRESUMED_FINITE)
+        self._idle[var] = self._idle.source(var, idle)
 
     def _add_derived(
         self, var: Var, how: Access | Equation, sources: Sequence[Var], idle: IdleRows
@@ -207,10 +195,58 @@ class _Analyser:
         inherited = (write for x in sources for write in self._writes[x])
         self._writes[var] = tuple(dict.fromkeys([*inherited, *own]))
         self.join(var, *sources)
+        if idle.is_zero and (summands := self._summands_of(var, how)):
+            self._summands[var] = summands
+
+    def _summands_of(self, var: Var, how: Access | Equation) -> tuple[Access, ...] | None:
+        if isinstance(how, Access):
+            adds = how.takes_whole_rows
+            parts, found = [how.source] if how.source else [], [how]
+        else:
+            adds = how.primitive.name in ("add", "add_any")
+            parts, found = how.invars, []
+        if not adds or not all(shape(x) == shape(var) for x in parts):
+            return None
+        for part in parts:
+            is_nothing = part in self._independent and self._idle[part].is_exactly_zero
+            if not is_nothing and part not in self._summands:
+                return None
+            found += self._summands.get(part, ())
+        return tuple(found) if len(set(found)) == len(found) else None
 
     def _block(self, variables: Iterable[Var], cause: Cause, equation: Equation) -> None:
         tall = (x for x in variables if x in self._unflattened)
         self._obstacles += [Obstacle(x, cause, equation) for x in tall]
+
+    def _visit_relocation(self, equation: Equation) -> bool:
+        """Whether the equation adds up the rows of gradients under other numbers."""
+        moves = [x for x in rule_of(equation).moves(equation) or () if self._is_gradient(x.operand)]
+        others = set(equation.invars).difference(x.operand for x in moves)
+        if not moves or any(
+            self._writes.get(x) or not self._idle[x].is_exactly_zero for x in others
+        ):
+            return False
+        (result,) = equation.outvars
+        certainty = min(self._idle[x.operand].certainty for x in moves)
+        is_tall = self._graph.is_tall(result)
+        if certainty is Certainty.LOOSE and not is_tall:
+            return False
+        count = sum(x.copies * write.count for x in moves for write in self._writes[x.operand])
+        self._relocations[equation] = write = Relocated(equation, moves, count)
+        if is_tall:
+            idle = self._idle[moves[0].operand]
+            bounds = idle.bounds if len(moves) == 1 or certainty is Certainty.EXACT else UNBOUNDED
+            self._add_derived(result, write, [], IdleRows({}, certainty, bounds))
+        else:
+            self._add_source(result)
+        return True
+
+    def _is_gradient(self, var: Var) -> bool:
+        """Whether it is zero but for some written rows, each of which is one entry of it."""
+        if not self._writes.get(var) or not self._idle[var].is_zero or is_explicit(var):
+            return False
+        is_unflattened = shape(self._unflattened[var])[0] == shape(var)[0]
+        return is_unflattened and jnp.issubdtype(dtype(var), jnp.inexact)
 
     def _visit_access(self, equation: Equation) -> bool:
         """Whether the equation reads or writes a few rows of a tall value."""
@@ -231,7 +267,7 @@ class _Analyser:
             around = (x.parts for x in self._loops if start in x.parts.constants)
             self._lookups[equation] = access
             self._repeats[equation] = int(np.prod([x.rounds or 1 for x in around]))
-            self.add_source(equation.outvars[0])
+            self._add_source(equation.outvars[0])
         return True
 
     def _sources(self, operands: Sequence[Var]) -> list[Var] | None:
@@ -240,7 +276,7 @@ class _Analyser:
         if not all(x in self._unflattened for x in tall):
             return None
         # An independent value has one entry for each row, unless all its entries are the same.
-        varied = (x for x in operands if formulas.constant(self._idle[x].formula) is None)
+        varied = (x for x in operands if not self._idle[x].is_uniform)
         heights = {shape(self._unflattened.get(x, x))[0] for x in (*tall, *varied)}
         return tall if len(heights) <= 1 else None
 
@@ -258,46 +294,14 @@ class _Analyser:
         sources = self._sources(operands)
         if sources == [] and all(shape(x)[0] == height for x in operands):
             self._independent.add(result)
-            self._idle[result] = self._idle_result(equation, positions)
+            self._idle[result] = self._idle.independent(equation, positions)
         elif sources and height % shape(self._unflattened[sources[0]])[0] == 0:
-            self._add_derived(result, equation, sources, self._idle_result(equation, positions))
+            self._add_derived(result, equation, sources, self._idle.result(equation, positions))
         else:
             return False
         others = (x for i, x in enumerate(equation.invars) if i not in positions)
         self._block(others, Cause.NO_RULE, equation)
         return True
-
-    def _idle_operands(self, equation: Equation, by_rows: Sequence[int]) -> list[IdleRows]:
-        """The idle rows of each operand. One that does not go `by_rows` is the same for all."""
-
-        def shared(var: Var) -> IdleRows:
-            if var in self._unflattened:  # Its formula says nothing about the whole of it.
-                return IdleRows(None, Certainty.ALIKE, PRESUMED_FINITE)
-            idle = self._idle[var]
-            return replace(idle, certainty=max(idle.certainty, Certainty.ALIKE))
-
-        operands = enumerate(equation.invars)
-        return [self._idle[x] if i in by_rows else shared(x) for i, x in operands]
-
-    def _idle_result(self, equation: Equation, by_rows: Sequence[int] = ()) -> IdleRows:
-        """What the rule of an equation makes of its operands' idle rows."""
-        rule, result = rule_of(equation), equation.outvars[0]
-        operands = self._idle_operands(equation, by_rows)
-        formula, bounds = rule.formula(equation, operands), rule.bounds(equation, operands)
-        certainty = _certainty(equation, operands)
-        if bounds.is_presumed:  # As for `0 * (scalar * table)`, which is NaN if the scalar is.
-            certainty = min(certainty, Certainty.ALIKE)
-        if by_rows and (call := rounding_of(self._graph, result)):
-            wide = self._idle[call.invars[0]]
-            formula = formulas.convert(wide.formula, dtype(call.invars[0]), dtype(result))
-        if by_rows and not self._keeps_idle_rows and _tests_for_nan(equation):
-            formula = formulas.uniform(Coefficient(equation.primitive.name == "is_finite"))
-        number = formulas.number(formula)
-        if number is None:
-            return IdleRows(formula, min(certainty, Certainty.ALIKE), bounds)
-        if certainty is Certainty.EXACT or not self._keeps_idle_rows:
-            return IdleRows(formula, Certainty.EXACT, Bounds.of_values(number))
-        return IdleRows(formula, certainty, bounds if certainty else UNBOUNDED)
 
     def _visit_whole(self, equation: Equation) -> None:
         """Notes an equation whose results are computed as they were written."""
@@ -307,7 +311,7 @@ class _Analyser:
         elif cause := self._visit_reduction(equation):
             self._block(equation.invars, cause, equation)
         for var in equation.outvars:
-            self.add_source(var, self._idle_if_small(equation))
+            self._add_source(var, self._idle.small(equation))
         if name not in ("get", "swap") and self._keeps_idle_rows:
             self._block(equation.outvars, Cause.NEW_ARRAY, equation)
 
@@ -320,35 +324,12 @@ class _Analyser:
         if not sources:
             return Cause.NO_RULE
         operands = [self._idle[x] for x in equation.invars]
-        if _certainty(equation, operands) is Certainty.LOOSE:
-            seems_constant = any(formulas.constant(x.formula) is not None for x in operands)
+        if certainty_of(equation, operands) is Certainty.LOOSE:
+            seems_constant = any(x.number is not None for x in operands)
             return Cause.MAY_BE_NAN if seems_constant else Cause.NO_RULE
         self._reductions.add(equation)
         self.join(*sources)
         return None
-
-    def _idle_if_small(self, equation: Equation) -> IdleRows | None:
-        """The formula of a light equation's result, where that says more than its variable does.
-
-        A sum of scalars keeps its known part. Any other scalar is best taken as the step itself
-        computes it.
-        """
-        rule, name = rule_of(equation), equation.primitive.name
-        if not rule.is_light or not is_numeric(equation.outvars[0]):
-            return None
-        idle = self._idle_result(equation)
-        is_plain = rule.is_copy or name in (
-            *_ADDITIONS,
-            "sub",
-            "broadcast_in_dim",
-            "reshape",
-            "squeeze",
-        )
-        if idle.certainty is Certainty.EXACT:
-            return idle
-        return (
-            replace(idle, bounds=PRESUMED_FINITE) if is_plain or idle.number is not None else None
-        )
 
     def _visit_loop(self, loop: OpenedLoop) -> None:
         equation, parts = loop.equation, loop.parts
@@ -360,21 +341,22 @@ class _Analyser:
             cause = Cause.RETURNS_GRADIENT if self._idle[var].is_zero else Cause.RETURNS_MORE
             self._block([var], cause, equation)
         for var in equation.outvars[len(loop.carried) :]:
-            self.add_source(var)
+            self._add_source(var)
         for carried in loop.carried:
             self._visit_carried(loop, carried)
 
     def _visit_carried(self, loop: OpenedLoop, carried: Carried) -> None:
         start, rounds = self._idle[carried.start], loop.parts.rounds
-        if rounds and start.is_zero and self._only_adds_gradients(loop, carried):
+        of_the_sum = self._certainty_of_a_sum(loop, carried) if start.is_zero else None
+        if rounds and of_the_sum is not None:
             each = sum(x.count for x in self._writes[carried.new])
             total = Accumulated(loop.equation, carried.start, carried.result, rounds, each)
             sources = [] if carried.start in self._independent else [carried.start]
-            certainty = min(start.certainty, self._certainty_of_additions(loop, carried))
+            certainty = min(start.certainty, of_the_sum)
             self._add_derived(carried.result, total, sources, replace(start, certainty=certainty))
             self.join(carried.result, carried.old)
             return
-        self.add_source(carried.result)
+        self._add_source(carried.result)
         if carried.start in self._unflattened:
             self._stored.append((carried.start, loop.equation))
         if carried.old in self._unflattened and carried.new in self._unflattened:
@@ -382,46 +364,13 @@ class _Analyser:
         else:  # The loop carries it flattened, or makes it anew.
             self._block([carried.new], Cause.NOT_A_SUM, loop.equation)
 
-    def _totals(self, loop: OpenedLoop, carried: Carried) -> set[Var] | None:
-        """A carried value and its running sums, or None if the body does anything else with it."""
-        totals = {carried.old}
-        for equation in loop.body.equations:
-            name, used = equation.primitive.name, [x in totals for x in equation.invars]
-            if not any(used):
-                continue
-            keeps = name in _ADDITIONS or rule_of(equation).is_copy or (name == "sub" and used[0])
-            skips = name == "select_n" and all(used[1:]) and not used[0]
-            if not (skips or (keeps and sum(used) == 1)):
-                return None
-            totals.update(equation.outvars)
-        return totals
-
-    def _only_adds_gradients(self, loop: OpenedLoop, carried: Carried) -> bool:
-        if self._idle[carried.new].formula != formulas.stored(carried.old):
-            return False
-        totals = self._totals(loop, carried) or set()
-        leaves_once = sum(x in totals for x in loop.body.outputs) == 1
-        return leaves_once and bool(self._writes[carried.new]) and dtype(carried.old) != np.bool_
-
-    def _certainty_of_additions(self, loop: OpenedLoop, carried: Carried) -> Certainty:
-        """`LOOSE` if the idle rows of something that the loop adds to a total may be NaN."""
-        totals = self._totals(loop, carried) or set()
+    def _certainty_of_a_sum(self, loop: OpenedLoop, carried: Carried) -> Certainty | None:
+        """If the loop only adds gradients to a value, how well the idle rows of those are known."""
+        totals, new = running_totals(loop, carried), carried.new
+        if not totals or self._idle[new].formula != formulas.stored(carried.old):
+            return None
+        if not self._writes[new] or dtype(new) == np.bool_:
+            return None
         operands = (x for total in totals for x in self._graph.operands(total))
         added = (self._idle[x] for x in operands if x not in totals and x in self._derived)
-        is_loose = any(x.is_zero and x.certainty is Certainty.LOOSE for x in added)
-        return Certainty.LOOSE if is_loose else Certainty.EXACT
-
-
-def _certainty(equation: Equation, operands: Sequence[IdleRows]) -> Certainty:
-    """How well the idle rows of a result are known, if the rule gives a number for them."""
-    rule = rule_of(equation)
-    if rule.tells_rows_apart(equation):
-        return Certainty.LOOSE
-    ignored = rule.ignores(equation, operands)
-    return min(
-        (x.certainty for i, x in enumerate(operands) if i not in ignored), default=Certainty.ALIKE
-    )
-
-
-def _tests_for_nan(equation: Equation) -> bool:
-    return equation.primitive.name in ("is_finite", "ne") and len(set(equation.invars)) == 1
+        return min((x.certainty for x in added if x.is_zero), default=Certainty.EXACT)

@@ -1,7 +1,9 @@
 """Says how each large array that a step looks up is stepped, from the program that was built."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .._jaxpr import Var, shape
 from .analysis import Family
@@ -36,13 +38,14 @@ class Finding:
 
 
 def findings_of(
-    visited: Mapping[Table, Sequence[Visit]], passes: Passes, plan: RowPlan
+    visited: Mapping[Table, Sequence[Visit]], passes: Passes, plan: RowPlan, types: Sequence[Any]
 ) -> list[Finding]:
     """The findings of a step, from its visits as it was written and its passes as it was built.
 
-    Those alone decide whether a table is on rows. The plan only says why not.
+    Those alone decide whether a table is on rows. The plan only says why not. In it, the
+    arguments may have other shapes than their `types`: a stack is merged, and a device has a part.
     """
-    visited = {**_only_seen_by_the_analysis(plan, visited), **visited}
+    visited = {**_only_seen_by_the_analysis(plan, visited, types), **visited}
     findings = [_finding(table, visited, passes, plan) for table in visited]
     return sorted(findings, key=lambda x: (x.table.position is None, x.table.position or 0))
 
@@ -84,7 +87,7 @@ def _rows(visits: Sequence[Visit]) -> int | None:
 def _may_be_changed(table: Table, visits: Sequence[Visit], plan: RowPlan) -> bool:
     """Whether it is added to, has a successor among the results, or is an argument that changes."""
     top = plan.analysis.graph.top
-    has_a_successor = any(shape(x) == table.shape and x not in top.inputs for x in top.outputs)
+    has_a_successor = any(_is_like(plan, x, table) and x not in top.inputs for x in top.outputs)
     if has_a_successor or not all(x.is_lookup for x in visits):
         return True
     if table.position is None:
@@ -103,14 +106,20 @@ def _is_spent_on_lookups(cause: Cause, visits: Sequence[Visit]) -> bool:
     return cause is Cause.ONE_HOT or not all(x.is_direct for x in visits)
 
 
-def _table_of(plan: RowPlan, source: Var) -> Table:
+def _is_like(plan: RowPlan, var: Var, table: Table) -> bool:
+    """Whether a variable of the plan has as many elements as a table has there."""
+    if table.position is None:
+        return math.prod(shape(var)) == math.prod(table.shape)
+    return shape(var) == shape(plan.analysis.graph.top.inputs[table.position])
+
+
+def _position(plan: RowPlan, source: Var) -> int | None:
+    """The position of the argument that a source is, before, in or after its loops."""
     graph = plan.analysis.graph
     origin = graph.origin(source)
     if origin in graph.maker and graph.maker[origin].primitive.name == "get":
         origin = graph.operands(origin)[0]  # The mutable array that it is read from.
-    if origin in graph.top.inputs:
-        return Table(graph.top.inputs.index(origin), shape(origin), origin.aval.dtype)
-    return Table(None, shape(source), source.aval.dtype)
+    return graph.top.inputs.index(origin) if origin in graph.top.inputs else None
 
 
 def _sources(plan: RowPlan, family: Family) -> list[Var]:
@@ -118,9 +127,12 @@ def _sources(plan: RowPlan, family: Family) -> list[Var]:
 
 
 def _families(plan: RowPlan, table: Table) -> list[Family]:
-    """The families that have this table as a source, before, in or after its loops."""
-    alike = (x for x in plan.analysis.families() if shape(x.head)[:1] == table.shape[:1])
-    return [x for x in alike if any(_table_of(plan, y) == table for y in _sources(plan, x))]
+    """The families that have this table as a source."""
+
+    def is_it(source: Var) -> bool:
+        return _is_like(plan, source, table) and _position(plan, source) == table.position
+
+    return [x for x in plan.analysis.families() if any(map(is_it, _sources(plan, x)))]
 
 
 def _catch_up(plan: RowPlan, families: Sequence[Family]) -> bool:
@@ -129,7 +141,7 @@ def _catch_up(plan: RowPlan, families: Sequence[Family]) -> bool:
 
 
 def _only_seen_by_the_analysis(
-    plan: RowPlan, visited: Mapping[Table, Sequence[Visit]]
+    plan: RowPlan, visited: Mapping[Table, Sequence[Visit]], types: Sequence[Any]
 ) -> dict[Table, Sequence[Visit]]:
     """The trained tables that are looked up only after a product, or are given their gradient.
 
@@ -140,15 +152,17 @@ def _only_seen_by_the_analysis(
     # An optimizer may keep a gradient apart from its table, and then its slots are no tables.
     apart = {x.shape for x in visited if _is_stepped_apart(plan, x)}
     found: dict[Table, Sequence[Visit]] = {}
-    for family in analysis.families():
-        count = sum(x.count for x in analysis.gradients(family))
-        if not count or not is_profitable(family.head.aval, count):
+    seen = {family for table in visited for family in _families(plan, table)}
+    for family in (x for x in analysis.families() if x not in seen):
+        kinds = analysis.gradients(family), analysis.lookups_of(family)
+        count = max(sum(x.count for x in accesses) for accesses in kinds)
+        if not count or not is_profitable(family.head.aval.size, shape(family.head)[0], count):
             continue
-        tables = {_table_of(plan, x): x for x in _sources(plan, family)}
-        trained = [x for x in tables if x.position is not None and x.shape in returned - apart]
-        if trained and visited.keys().isdisjoint(tables):
-            table = min(trained, key=lambda x: x.position or 0)
-            depth = 0 if tables[table] in top.inputs else 1
+        sources = {_position(plan, x): x for x in _sources(plan, family) if shape(x) in returned}
+        if trained := [i for i in sources if i is not None and types[i].shape not in apart]:
+            position = min(trained)
+            depth = 0 if sources[position] in top.inputs else 1
+            table = Table(position, types[position].shape, types[position].dtype)
             found[table] = [Visit(False, count, 0, depth, None, None)]
     return found
 
@@ -178,17 +192,26 @@ def _cause(
     table: Table, visits: Sequence[Visit], gradients: Sequence[Site], plan: RowPlan
 ) -> tuple[Cause, Site | None] | None:
     """Why a table that is looked up in a few places costs a pass, if that can be told."""
+    found = _obstacle(table, plan)
+    is_understood = any(map(plan.analysis.gradients, _families(plan, table)))
+    if found and is_understood and found[0] not in (Cause.NO_RULE, Cause.NEW_ARRAY, Cause.ENCLOSED):
+        return found
     for visit in visits:
         if visit.hindrance:
             return visit.hindrance
     for site in gradients:
         if shape(site.equation.outvars[0]) != table.shape:
             return Cause.PER_EXAMPLE, visits[0].site or site
+    return found or next(((Cause.ENCLOSED, x.enclosure) for x in visits if x.enclosure), None)
+
+
+def _obstacle(table: Table, plan: RowPlan) -> tuple[Cause, Site | None] | None:
+    """What the plan found in the way of a table or of its gradient, if anything."""
     analysis, own = plan.analysis, _families(plan, table)
     with_a_gradient = [
         family
         for family in analysis.families()
-        if any(shape(x.table) == table.shape for x in analysis.gradients(family))
+        if any(_is_like(plan, x.table, table) for x in analysis.gradients(family))
     ]
     # Where its gradient lies says most, even if that never meets the table.
     stepping = [x for x in with_a_gradient if x in own]
@@ -196,7 +219,7 @@ def _cause(
     for family in (*stepping, *apart, *own):
         if family in plan.obstacles:
             return diagnosed(analysis, plan.obstacles[family])
-    return next(((Cause.ENCLOSED, x.enclosure) for x in visits if x.enclosure), None)
+    return None
 
 
 def _unexplained(site: Site | None) -> tuple[Cause, Site | None]:

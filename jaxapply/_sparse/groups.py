@@ -4,11 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 
 from .._jaxpr import Var, dtype, reachable, shape
 from .analysis import RowAnalysis
 from .ledger import formulas
-from .ledger.basis import Recurrence, RecurrenceBasis, arrays_in, basis_of, recurrence_of
+from .ledger.basis import (
+    Recurrence,
+    RecurrenceBasis,
+    arrays_in,
+    basis_of,
+    recurrence_of,
+    scalars_inside,
+)
+from .ledger.classes import RowClasses, Runs
+from .profit import SMALLEST_TABLE
+from .rules import blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,14 +50,46 @@ def deferred_group(
     arrays = reachable(moved, lambda x: arrays_in(formula.get(x)))  # And those that move them.
     if not arrays or not successors.keys() >= set(arrays):
         return None
+    # In an order that any step with this optimizer shares, which mostly has the table first.
+    arrays.sort(key=lambda x: -analysis.order.get(results[successors[x]], -1))
     are_floats = all(jnp.issubdtype(dtype(x), jnp.floating) for x in arrays)
     if not are_floats or len({shape(x) for x in arrays}) > 1:
         return None
     recurrence = recurrence_of({x: formula[x] for x in arrays})
-    basis = basis_of(recurrence) if recurrence else None
+    classes = _classes(analysis, recurrence, arrays[0]) if recurrence else None
+    basis = basis_of(recurrence, classes) if recurrence and classes else None
     if recurrence is None or basis is None:
         return None
     return DeferredGroup(arrays, [successors[x] for x in arrays], recurrence, basis)
+
+
+def _classes(analysis: RowAnalysis, recurrence: Recurrence, table: Var) -> RowClasses | None:
+    """The classes of rows that have the same coefficients, unless there are too many."""
+    graph, height = analysis.graph, shape(table)[0]
+    terms = (pair for own in recurrence for pair in own.values())
+    coefficients = (x for term, share in terms for x in (share, *scalars_inside(term)))
+    columns = (x for coefficient in coefficients for x in coefficient.variables() if shape(x))
+
+    def is_repeated(var: Var) -> bool:
+        return var in graph.maker and blocks.name_of(graph.maker[var]) == blocks.REPEAT
+
+    def is_a_key(var: Var) -> bool:
+        return is_repeated(var) or graph.is_static(var)
+
+    def made_of(var: Var) -> list[Var]:
+        operands = () if is_a_key(var) else graph.operands(var)
+        return [x for x in operands if x in analysis.independent and shape(x)[0] == height]
+
+    keys = []
+    for key in filter(is_a_key, reachable(columns, made_of)):
+        if is_repeated(key):
+            starts = np.arange(0, height, height // shape(graph.operands(key)[0])[0])
+            keys.append(Runs(starts, starts))
+        else:
+            keys += map(Runs.of, graph.static_value(key).reshape(height, -1).T)
+    classes = RowClasses.by(keys, height)
+    # Each class costs as much to record in a step as a small table does to pass over.
+    return classes if classes.count <= max(4, table.aval.size // SMALLEST_TABLE) else None
 
 
 def paired(

@@ -1,6 +1,6 @@
 """Opens the calls, loops and branches of a jaxpr through which a table may pass."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -23,27 +23,30 @@ from .._jaxpr import (
     shape,
 )
 from .graph import Block, Carried, OpenedLoop, StepGraph, is_tall
+from .profit import is_long_vector
 from .rules import rule_of
 
 
-def inlined(jaxpr: Any, heights: Iterable[int]) -> StepGraph:
-    """The graph of a step whose tables may have any of these heights."""
-    inliner = _Inliner(frozenset(heights))
+def inlined(
+    jaxpr: Any, heights: Iterable[int], is_stack: Callable[[Var], bool] = lambda _: False
+) -> StepGraph:
+    """The graph of a step whose tables may have any of these heights.
+
+    A value that `is_stack` will be tall once its leading axes are merged, and is treated as such.
+    """
+    inliner = _Inliner(frozenset(heights), is_stack)
     top = inliner.block(jaxpr)
-    return StepGraph(
-        top, inliner.loops, inliner.heights, inliner.constants, inliner.callers, inliner.origins
-    )
+    return StepGraph(top, inliner.loops, inliner.heights, inliner.constants, inliner.callers)
 
 
 class _Inliner:
     """Collects the parts of a `StepGraph`, block by block."""
 
-    def __init__(self, heights: frozenset[int]) -> None:
-        self.heights = heights
+    def __init__(self, heights: frozenset[int], is_stack: Callable[[Var], bool]) -> None:
+        self.heights, self._is_stack = heights, is_stack
         self.loops: dict[Equation, OpenedLoop] = {}
         self.constants: dict[Var, Any] = {}
         self.callers: dict[Var, tuple[Equation, ...]] = {}
-        self.origins: dict[Var, Var] = {}
 
     def block(self, jaxpr: Any, inputs: Sequence[Var] = ()) -> Block:
         flat = Flat(jaxpr, self._replacement, inputs)
@@ -53,15 +56,13 @@ class _Inliner:
             parts = loop_parts(equation, equation.invars)
             if parts and not parts.is_batched and self._any_is_tall(equation.invars):
                 self.loops[equation] = self._opened(parts)
-            elif _keeps_its_operand(equation):
-                self._follows(equation.invars[0], equation.outvars[0])
         return Block(flat.inputs, flat.equations, flat.outputs)
 
-    def _follows(self, earlier: Var, later: Var) -> None:
-        self.origins[later] = self.origins.get(earlier, earlier)
+    def _is_tall(self, var: Var) -> bool:
+        return is_tall(var, self.heights) or self._is_stack(var)
 
     def _any_is_tall(self, variables: Iterable[Var]) -> bool:
-        return any(is_tall(x, self.heights) for x in variables)
+        return any(map(self._is_tall, variables))
 
     def _opened(self, parts: LoopParts[Var]) -> OpenedLoop:
         count = len(parts.starts)
@@ -70,9 +71,6 @@ class _Inliner:
         slices = [
             new_var(x.aval) for x in opened(parts.body)[0].invars[len(parts.constants) + count :]
         ]
-        for start, old, result in zip(parts.starts, olds, results, strict=True):
-            self._follows(start, old)
-            self._follows(start, result)
         block = self.block(parts.body, [*parts.constants, *olds, *slices])
         moments = zip(parts.starts, olds, block.outputs[:count], results, strict=True)
         return OpenedLoop(
@@ -85,10 +83,8 @@ class _Inliner:
         touched = [*operands, *equation.outvars]
         if name == "select_n" and len(set(operands[1:])) == 1:
             return jaxpr_of(lambda _, case, *same: [case], operands)
-        if name == "split" and params["axis"] and self._any_is_tall(operands):
-            return jaxpr_of(partial(_as_slices, **params), operands)
-        if name == "unstack" and params["axis"] and self._any_is_tall(operands):
-            return jaxpr_of(partial(_as_indices, **params), operands)
+        if name in _SPELT_OUT and self._any_is_tall(touched):
+            return jaxpr_of(partial(_SPELT_OUT[name], **params), operands)
         if name == "optimization_barrier" and self._any_is_tall(operands):
             return jaxpr_of(self._barrier, operands)
         if name == "cond":
@@ -104,6 +100,8 @@ class _Inliner:
         sizes = {n for x in touched for n in shape(x)[:1] if isinstance(n, int)}
         if any(n % height == 0 for n in sizes for height in self.heights):
             return inner
+        if any(self._is_stack(x) or is_long_vector(x) for x in touched):
+            return inner
         is_light = name == "jit" and all(rule_of(x).is_light for x in opened(inner)[0].eqns)
         return inner if is_light else None
 
@@ -111,8 +109,7 @@ class _Inliner:
         """An `optimization_barrier` that tall values go around, since they may never be built."""
         types = [jax.typeof(x) for x in operands]
         waits = [
-            isinstance(x, jax.core.ShapedArray) and not is_tall(new_var(x), self.heights)
-            for x in types
+            isinstance(x, jax.core.ShapedArray) and not self._is_tall(new_var(x)) for x in types
         ]
         late = iter(lax.optimization_barrier([x for i, x in enumerate(operands) if waits[i]]))
         return [next(late) if waits[i] else x for i, x in enumerate(operands)]
@@ -123,13 +120,6 @@ class _Inliner:
         if not (checkpoint.params["differentiated"] and checkpoint.params["prevent_cse"]):
             return inner
         return jaxpr_of(lambda *x: evaluate(inner, *self._barrier(*x)), checkpoint.invars)
-
-
-def _keeps_its_operand(equation: Equation) -> bool:
-    """Whether it is a copy or a cast, or fills an array with a scalar."""
-    name = equation.primitive.name
-    fills = name == "broadcast_in_dim" and not shape(equation.invars[0])
-    return fills or name == "convert_element_type" or rule_of(equation).is_copy
 
 
 def _tested(parts: LoopParts[Var], olds: list[Var]) -> list[Var]:
@@ -169,3 +159,15 @@ def _as_slices(x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
 
 def _as_indices(x: Array, axis: int) -> list[Array]:
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+
+
+def _as_concatenation(*arrays: Array, axis: int) -> list[Array]:
+    return [lax.concatenate([lax.expand_dims(x, [axis]) for x in arrays], axis)]
+
+
+# Primitives that need no rule, because they can be spelt out in others.
+_SPELT_OUT: dict[str, Callable[..., list[Array]]] = {
+    "split": _as_slices,
+    "unstack": _as_indices,
+    "stack": _as_concatenation,
+}

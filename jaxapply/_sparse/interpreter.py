@@ -3,34 +3,29 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
 from .._core.numerics import scalar_dtype
-from .._jaxpr import evaluate, without_hijax
-from .analysis import analysed
-from .checking import passes_in, visits_in
-from .evaluation import Behind, StepResults, run
+from .._jaxpr import evaluate, opened, shape, without_hijax
+from .checking import Table, Visit, passes_in, visits_in
+from .devices import PerDevice, per_device
+from .evaluation import Behind, StepResults
+from .evaluation.on_devices import can_stay_behind, run_on_devices, whole_group
+from .evaluation.schedules import run_schedule
 from .findings import Finding, findings_of
-from .inlining import inlined
 from .ledger.basis import RecurrenceBasis
 from .ledger.entries import LENGTH, Ledger, blank_entry
 from .obstacles import Cause
-from .planning import Goal, RowPlan, planned
-from .profit import table_heights
+from .planning import Goal
+from .schedule import GroupPlaces, Schedule, scheduled, shapes_for
+from .sharding import typed_like
 
 T = TypeVar("T")
-
-
-class GroupPlaces(NamedTuple):
-    """A group that stays behind, by the positions of its arguments and of their successors."""
-
-    basis: RecurrenceBasis
-    arguments: list[int]
-    results: list[int]
+_Visits = Mapping[Table, Sequence[Visit]]
 
 
 @dataclass(frozen=True)
@@ -52,6 +47,11 @@ class Interpretation:
     groups: Sequence[GroupPlaces] = ()
     in_place: Mapping[int, int] = field(default_factory=dict)
     failure: Exception | None = None
+
+    @property
+    def dense_tables(self) -> int:
+        """How many tables cost a pass that they need not."""
+        return sum(x.is_needlessly_dense for x in self.findings)
 
     def run(
         self,
@@ -83,9 +83,13 @@ def only_looked_up(jaxpr: Any, goal: Goal) -> frozenset[int]:
     """Those of the goal's arguments that a step can take while they are behind."""
 
     def narrowed(goal: Goal) -> frozenset[int]:
-        behind = _plan(without_hijax(jaxpr), goal).read_behind
+        plain = without_hijax(jaxpr)
+        (plan,) = scheduled(plain, shapes_for(plain, goal), goal).plans
+        behind = {i: goal.behind[i] for i in plan.read_behind}
         # With fewer such arguments, fewer calls are opened, and the plan may differ.
-        return behind if behind == goal.behind else narrowed(replace(goal, behind=behind))
+        if behind and behind != goal.behind:
+            return narrowed(replace(goal, behind=behind))
+        return plan.read_behind
 
     return _with_safety_net(lambda: narrowed(goal), lambda _: frozenset())
 
@@ -100,36 +104,75 @@ def _with_safety_net(attempt: Callable[[], T], fallback: Callable[[Exception], T
         return fallback(error)
 
 
-def _plan(jaxpr: Any, goal: Goal) -> RowPlan:
-    heights = table_heights(jaxpr) | {jaxpr.in_avals[i].shape[0] for i in goal.behind}
-    return planned(analysed(inlined(jaxpr, heights)), goal)
-
-
 def _interpreted(jaxpr: Any, goal: Goal, behind: Mapping[int, Behind]) -> Interpretation:
-    count, visited = len(jaxpr.in_avals), visits_in(jaxpr)
-    if not (visited or goal.behind or table_heights(jaxpr)):
+    visited, shapes = visits_in(jaxpr), shapes_for(jaxpr, goal)
+    if not (visited or shapes.heights):
         return Interpretation(jaxpr)
-    plan = _plan(jaxpr, goal)
-    if not plan.on_rows:
-        return Interpretation(jaxpr, findings=findings_of(visited, passes_in(jaxpr, count), plan))
+    schedule = scheduled(jaxpr, shapes, goal)
+    result_shapes = [shape(x) for x in opened(jaxpr)[0].outvars]
 
-    inputs = list(plan.analysis.graph.top.inputs)
-    groups = [
-        GroupPlaces(x.basis, [inputs.index(array) for array in x.arrays], list(x.positions))
-        for x in plan.groups[None]
-    ]
-    ledgers = [_ledger_type(x.basis, [jaxpr.in_avals[i] for i in x.arguments]) for x in groups]
+    def run(arguments: Any, ledgers: Any, behind: Any) -> StepResults:
+        return run_schedule(schedule, arguments, result_shapes, ledgers, behind)
+
+    step = _built(jaxpr, visited, schedule, schedule.groups(), run, behind)
+    if not step.dense_tables or goal.behind or not (mapped := per_device(jaxpr)):
+        return step
+    on_devices = _interpreted_on_devices(jaxpr, visited, goal, mapped)
+    is_better = on_devices.dense_tables < step.dense_tables
+    # If both run as they were written, the one that sees inside the `shard_map` says better why.
+    return on_devices if is_better or step.structure is on_devices.structure is None else step
+
+
+def _interpreted_on_devices(
+    jaxpr: Any, visited: _Visits, goal: Goal, mapped: PerDevice
+) -> Interpretation:
+    def schedule_for(goal: Goal) -> Schedule:
+        own = mapped.jaxpr
+        return mapped.inside(lambda *_: scheduled(own, shapes_for(own, goal), goal))
+
+    schedule = schedule_for(goal)
+    if not all(can_stay_behind(mapped, x) for x in schedule.groups()):
+        schedule = schedule_for(replace(goal, may_defer=False))
+
+    def run(arguments: Any, ledgers: Any, _: Any) -> StepResults:
+        step = run_on_devices(mapped, schedule, arguments, ledgers)
+        pairs = zip(step.results, opened(jaxpr)[0].outvars, strict=True)
+        return step._replace(results=[typed_like(x, var) for x, var in pairs])
+
+    groups = [whole_group(mapped, x) for x in schedule.groups()]
+    return _built(jaxpr, visited, schedule, groups, run, {})
+
+
+def _built(
+    jaxpr: Any,
+    visited: _Visits,
+    schedule: Schedule,
+    groups: Sequence[GroupPlaces],
+    run: Callable[..., StepResults],
+    behind: Mapping[int, Behind],
+) -> Interpretation:
+    """The program that `run` traces, or the step as it was written if that is no slower."""
+    types = jaxpr.in_avals
+
+    def findings(program: Any) -> list[Finding]:
+        passes = passes_in(without_hijax(program), len(types))
+        return findings_of(visited, passes, schedule.for_advice, types)
+
+    as_written = None if schedule.has_rows else Interpretation(jaxpr, findings=findings(jaxpr))
+    if as_written and not (schedule.is_rewritten and as_written.dense_tables):
+        return as_written
     structures = []
 
-    def on_rows(*operands: Any) -> list[Any]:
-        results, structure = jax.tree.flatten(run(plan, *operands))
+    def flat(*operands: Any) -> list[Any]:
+        results, structure = jax.tree.flatten(run(*operands))
         structures.append(structure)
         return results
 
+    ledgers = [_ledger_type(x.basis, [types[i] for i in x.arguments]) for x in groups]
     with jax.disable_jit(False):
-        built = jax.make_jaxpr(on_rows)(jaxpr.in_avals, ledgers, behind)
-    findings = findings_of(visited, passes_in(without_hijax(built), count), plan)
-    return Interpretation(built, structures[0], findings, groups, plan.in_place())
+        program = jax.make_jaxpr(flat)(types, ledgers, behind)
+    built = Interpretation(program, structures[0], findings(program), groups, schedule.in_place())
+    return as_written if as_written and built.dense_tables >= as_written.dense_tables else built
 
 
 def _as_written(jaxpr: Any, error: Exception) -> Interpretation:
@@ -147,6 +190,6 @@ def _ledger_type(basis: RecurrenceBasis, arrays: Sequence[Any]) -> Ledger:
         sharding = table.sharding.update(spec=PartitionSpec(*spec))
         return table.update(shape=shape, dtype=np.dtype(dtype), weak_type=False, sharding=sharding)
 
-    stamps = beside_the_table(table.shape[:1], np.int32, table.sharding.spec[0])
-    vector = beside_the_table((LENGTH,), scalar_dtype(arrays), None)
+    stamps = beside_the_table((basis.classes.height,), np.int32, table.sharding.spec[0])
+    vector = beside_the_table((LENGTH * basis.classes.count,), scalar_dtype(arrays), None)
     return Ledger(stamps, beside_the_table((), np.int32), (vector,) * len(blank_entry(basis)))

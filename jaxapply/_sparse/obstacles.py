@@ -136,8 +136,8 @@ class Cause(Enum):
     )
     OTHER_AXIS = (
         "{} does not pick whole rows by its first axis",
-        "Store it with one row for each id along the first axis, and write `table[ids]`. Merge "
-        "several leading axes into one, as in `table[level * rows + ids]`",
+        "Store it with one row for each id along the first axis, and write `table[ids]`. For "
+        "several tables in one array, write `table[level * rows + ids]`",
     )
     SYMBOLIC = (
         "{} has a symbolic size",

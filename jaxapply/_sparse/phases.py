@@ -112,7 +112,17 @@ class Phases:
     def _trains(self, equation: Equation) -> bool:
         """Whether the table or one of its slots is computed from the equation's results."""
         later = set(computed_from(self._graph, equation.outvars))
-        return any(self._is_state(x) for x in self._outputs if x in later)
+        return self._has_state(later) or any(map(self._adapts_a_rate, later))
+
+    def _has_state(self, variables: Iterable[Var]) -> bool:
+        return any(map(self._is_state, set(self._outputs).intersection(variables)))
+
+    def _adapts_a_rate(self, var: Var) -> bool:
+        """Whether it is a new value for a scalar argument on which the table depends."""
+        graph = self._graph
+        inputs = {x for block in graph.blocks() for x in block.inputs}
+        rates = (x for x in graph.operands(var) if x in inputs and x.aval == var.aval)
+        return not shape(var) and self._has_state(computed_from(graph, rates))
 
     def _is_state(self, output: Var) -> bool:
         """Whether a result has a row for each of the table's, or is like one of its small slots."""

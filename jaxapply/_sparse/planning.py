@@ -6,15 +6,15 @@ all of it runs as it was written.
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from .._jaxpr import Equation, Var, shape
+from .._jaxpr import Equation, Var, reachable, shape
 from .analysis import Family, RowAnalysis
 from .bags import total_of
 from .graph import OpenedLoop
 from .groups import DeferredGroup, deferred_group, paired
 from .obstacles import Cause, Obstacle
-from .profit import is_profitable
+from .profit import FEWEST_UNUSED_ROWS, is_profitable
 from .rules import Access
 from .sharding import is_explicit
 
@@ -25,14 +25,15 @@ class Goal:
 
     Attributes:
         may_defer: Its results may stay behind, as those of the outermost `jit` may.
-        behind: The positions of arguments that are behind, and that it should only look up.
+        behind: The positions of arguments that are behind and that it should only look up, each
+            with the number of rows that its ledger has.
         forwarded: The positions of results that are arguments, and that the caller can hand on.
         by_hand: The positions of the tables of `update_rows`. They run on rows whatever their size,
             and each result replaces only the written rows of the argument at its position.
     """
 
     may_defer: bool = False
-    behind: frozenset[int] = frozenset()
+    behind: Mapping[int, int] = field(default_factory=dict)
     forwarded: frozenset[int] = frozenset()
     by_hand: tuple[int, ...] | None = None
 
@@ -114,6 +115,10 @@ class _Planner:
             if self._bases.get(var) in behind:
                 self._obstacles.append(Obstacle(var, Cause.RETURNS_MORE, taker))
         obstacles = {self._family[x.var]: x for x in reversed(self._obstacles)}
+        clans = self._clans()
+        for clan in clans:
+            if shared := next((obstacles[x] for x in clan if x in obstacles), None):
+                obstacles = dict.fromkeys(clan, shared) | obstacles
 
         bags = {total: x for x in analysis.lookups if (total := total_of(self._graph, x))}
         # The dense step would store a bag's rows and their gradient, however small its table is.
@@ -121,10 +126,11 @@ class _Planner:
         deferred = {family for own in groups.values() for family in own}
         read_behind = self._read_behind(set(obstacles) | deferred)
         on_rows = {self._family[top.inputs[i]] for i in read_behind}
-        for family in self._wanted(deferred):
-            is_quicker = family in with_bags or self._is_profitable(family)
-            if is_quicker and family not in obstacles:
-                on_rows.add(family)
+        wanted = set(self._wanted(deferred)) - set(obstacles)
+        for clan in (x for x in clans if not wanted.isdisjoint(x)):
+            largest = max(clan, key=lambda x: (x.head.aval.size, self._visits(x)))
+            if not with_bags.isdisjoint(clan) or self._is_profitable(largest):
+                on_rows.update(clan)
 
         def is_fused(total: Equation, lookup: Equation) -> bool:
             families = [self._family.get(x.invars[0]) for x in (lookup, total)]
@@ -140,6 +146,20 @@ class _Planner:
             read_behind=read_behind,
             bags={total: lookup for total, lookup in bags.items() if is_fused(total, lookup)},
         )
+
+    def _clans(self) -> list[list[Family]]:
+        """The sets of families between which a gradient moves. All or none of each are on rows."""
+        links: dict[Family, list[Family]] = defaultdict(list)
+        for write in self._analysis.relocations.values():
+            ends = [self._family.get(x) for x in (write.table, *(x.operand for x in write.moves))]
+            for family in filter(None, ends):
+                links[family] += filter(None, ends)
+        clans: dict[Family, list[Family]] = {}
+        for family in self._analysis.families():
+            if family not in clans:
+                clan = reachable([family], links.__getitem__)
+                clans |= dict.fromkeys(clan, clan)
+        return [clan for family, clan in clans.items() if family is clan[0]]
 
     def _keep_only_written_rows(self) -> None:
         top = self._graph.top
@@ -161,23 +181,36 @@ class _Planner:
             lookups = analysis.lookups_of(family)
             if analysis.gradients(family) or any(self._moves(x.table) for x in lookups):
                 return True
+            is_a_table = bool(lookups) or self._has_a_zero_gradient(family)
             if family in deferred:
-                return bool(lookups or self._all_writes(family))
+                return is_a_table or bool(self._all_writes(family))
             # A frozen table, to which an optimizer adds zeros, comes back as it is.
             results = (x for x, _ in self._stored if self._family[x] is family)
-            return bool(lookups) and any(
+            return is_a_table and any(
                 x in analysis.derived and not self._writes[x] for x in results
             )
 
         return [x for x in analysis.families() if is_wanted(x)]
 
+    def _has_a_zero_gradient(self, family: Family) -> bool:
+        """Whether an array of zeros goes into it, as for a table that the step does not look up."""
+        analysis = self._analysis
+        operands = (x for var in family.members for x in self._graph.operands(var))
+        zeros = (x for x in operands if x in analysis.independent and analysis.idle[x].is_zero)
+        is_tall_enough = shape(family.head)[0] >= FEWEST_UNUSED_ROWS
+        return is_tall_enough and any(shape(x) == shape(family.head) for x in zeros)
+
     def _is_profitable(self, family: Family) -> bool:
+        size, height = family.head.aval.size, shape(family.head)[0]
+        return self._goal.by_hand is not None or is_profitable(size, height, self._visits(family))
+
+    def _visits(self, family: Family) -> int:
+        """How many rows of a family a step on rows would compute."""
         analysis = self._analysis
         written = max(sum(x.count for x in self._writes[var]) for var in family.members)
         computed = (x for x in analysis.lookups_of(family) if self._moves(x.table))
         read = sum(x.count * analysis.repeats[x.equation] for x in computed)
-        count = written if analysis.gradients(family) else max(written, read)
-        return self._goal.by_hand is not None or is_profitable(family.head.aval, count)
+        return written if analysis.gradients(family) else max(written, read)
 
     def _moves(self, var: Var) -> bool:
         """Whether its idle rows are not simply those of a source."""
@@ -260,9 +293,11 @@ class _Planner:
         analysis, inputs = self._analysis, self._graph.top.inputs
         unfit = unfit | {self._family[x] for x, _ in self._stored}
 
-        def is_only_looked_up(var: Var) -> bool:
+        def is_only_looked_up(var: Var, height: int) -> bool:
+            if shape(var)[0] != height:  # This step has another idea of what a row is.
+                return False
             family = self._family[var]
             count = sum(x.count * analysis.repeats[x.equation] for x in analysis.lookups_of(family))
-            return family not in unfit and count < shape(var)[0]
+            return family not in unfit and count < height
 
-        return frozenset(i for i in self._goal.behind if is_only_looked_up(inputs[i]))
+        return frozenset(i for i, n in self._goal.behind.items() if is_only_looked_up(inputs[i], n))

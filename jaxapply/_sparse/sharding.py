@@ -21,6 +21,11 @@ def is_explicit(var: Var) -> bool:
     return bool(var.aval.sharding.mesh.explicit_axes)
 
 
+def is_split(var: Var) -> bool:
+    """Whether its type says that it is split over devices."""
+    return any(spec_of(var.aval))
+
+
 def spec_of(x: Any) -> PartitionSpec:
     """How an array, or a value of this type, is split over explicit axes."""
     return (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding.spec
@@ -45,13 +50,16 @@ def on_every_device(x: Array, table: Any, batch_axes: int | None = None) -> Arra
 
 
 def typed_like(x: Array, var: Var) -> Array:
-    """`x`, with the weak type and the explicit sharding of the variable that it stands for."""
+    """`x`, with the weak type and the sharding of the variable that it stands for."""
     like = var.aval
     if not isinstance(like, jax.core.ShapedArray):
         return x
     if jax.typeof(x).weak_type and not like.weak_type:
         x = jax.lax.convert_element_type(x, like.dtype)
-    if jax.typeof(x).sharding.mesh.explicit_axes and not like.sharding.mesh.empty:
+    if varying := like.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying:
+        x = jax.lax.pcast(x, tuple(varying), to="varying")
+    is_explicit = jax.typeof(x).sharding.mesh.explicit_axes and not like.sharding.mesh.empty
+    if is_explicit and x.shape == like.shape:
         with jax.sharding.use_abstract_mesh(like.sharding.mesh):
             return jax.sharding.reshard(x, like.sharding)
     return x

@@ -22,6 +22,7 @@ from .._core.paths import StringPath, ends_with
 from .._core.rounding import round_square
 from .._sparse.ledger import basis as live
 from .._sparse.ledger.catching_up import up_to_date
+from .._sparse.ledger.classes import RowClasses
 from .._sparse.ledger.entries import Field, Lost, Note, Share, blank_entry
 from .checkpoint import OP, Arrays, Wrapper, dotted, mismatch, other_shape, tables_of
 
@@ -184,6 +185,7 @@ def _by_live_formula(
         share = Share(places[name[1]], feature(name[2]), name[3])
         return Lost(share) if name[0] == "lost" else share
 
-    basis = live.RecurrenceBasis(tuple(tuple(map(feature, own)) for _, own in layout))
+    features = tuple(tuple(map(feature, own)) for _, own in layout)
+    basis = live.RecurrenceBasis(features, RowClasses.by([], len(arrays[0])))
     by_field = {field(name): x for name, x in entries.items()}
     return up_to_date(basis, arrays, [by_field[x] for x in blank_entry(basis)])

@@ -94,9 +94,8 @@ PLAIN = looking_up(rows_of)
 UNIT_TABLE = TABLE / np.linalg.norm(TABLE, axis=1, keepdims=True)
 
 
-def projected(params, ids):
-    scaled = params["table"] @ jnp.diag(params["head"])
-    return jnp.square(scaled[ids].sum(1) - ids % 3).mean()
+def sorted_first(table, ids):
+    return jnp.sort(table, axis=1)[ids]
 
 
 def full_softmax(params, ids):
@@ -172,9 +171,15 @@ def accumulating(state, ids):
     return (optax.apply_updates(state[0], updates), opt_state), None
 
 
+def descend(state, grads):
+    updates, opt_state = ADAM.update(grads, state[1])
+    return optax.apply_updates(state[0], updates), opt_state
+
+
 def two_steps(state, ids):
-    state, _ = stepper(ADAM)(state, ids)
-    return stepper(ADAM)(state, ids + 1)
+    """Both are by the gradients at the start."""
+    first, second = (jax.grad(loss)(state[0], x) for x in (ids, ids + 1))
+    return descend(descend(state, first), second), None
 
 
 def two_steps_in_a_scan(state, ids):
@@ -259,7 +264,7 @@ def shifted(table, ids):
 
 
 def by_columns(table, ids):
-    return table[:, ids].T
+    return table.T[ids]
 
 
 ALONG_ROWS = optax.stateless_with_tree_map(lambda grads, _: grads.cumsum(0))
@@ -271,8 +276,12 @@ RENORMALISED = by_hand(lambda table, ids: (unit(descended(table, ids)), None), U
 CLIPPED_TABLE = np.clip(TABLE, -1, 1)
 
 CASES = {
-    "a projection before the lookup": Case(
-        Cause.NO_RULE, "scaled =", trained(projected), PLAIN, is_the_same=True
+    "a sort before the lookup": Case(
+        Cause.NO_RULE,
+        "jnp.sort",
+        looking_up(sorted_first),
+        looking_up(lambda table, ids: jnp.sort(table[ids], axis=1)),
+        is_the_same=True,
     ),
     "an optimizer that mixes rows": Case(
         Cause.NO_RULE, "cumsum", trained(tx=ALONG_ROWS), beside(ALONG_ROWS)
@@ -352,7 +361,6 @@ CASES = {
         "apply_updates",
         Program(two_steps, start(ADAM)),
         Program(two_steps_in_a_scan, start(ADAM)),
-        is_the_same=True,
     ),
     "a returned gradient": Case(
         Cause.RETURNS_GRADIENT,
@@ -414,9 +422,9 @@ CASES = {
         looking_up(shifted),
         is_the_same=True,
     ),
-    "a lookup along the last axis": Case(
+    "a lookup in the transpose": Case(
         Cause.OTHER_AXIS,
-        "table[:, ids]",
+        "table.T[ids]",
         looking_up(by_columns, PARAMS | {"table": TABLE.T}),
         PLAIN,
     ),

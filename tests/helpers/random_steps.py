@@ -65,6 +65,10 @@ TRANSFORMS = {
     "over the largest": lambda x, given: x / (1 + jnp.abs(x).max()),
     "a row set": lambda x, given: x.at[5].set(given.scalar),
     "a row added to": lambda x, given: x.at[np.array([977, 977])].add(given.scalar),
+    "first rows frozen": lambda x, given: jnp.where(rows_of(x) < 1000, 0, x),
+    "a long slice halved": lambda x, given: x.at[1000:].multiply(0.5),
+    "a short slice doubled": lambda x, given: x.at[:3].add(x[:3]),
+    "first row replaced": lambda x, given: jnp.concatenate([jnp.zeros((1, 4)), x[1:]]),
     "rolled": lambda x, given: jnp.roll(x, 1, 0),
     "upside down": lambda x, given: x[::-1],
     "plus the mean": lambda x, given: x.T.T + x.mean(0)[None],
@@ -108,6 +112,12 @@ LOOKUPS = {
         lambda i: lax.cond(i % 2, lambda: x[i], lambda: -x[i // 2])
     )(ids),
     "inside shard_map": in_a_shard_map,
+    "as a stack": lambda x, ids: x.reshape(2, -1, 4)[ids % 2, ids // 2],
+    "level by level": lambda x, ids: sum(y[ids // 2] for y in x.reshape(2, -1, 4)),
+    "padded": lambda x, ids: jnp.pad(x, ((2, 1), (0, 0)))[ids],
+    "joined": lambda x, ids: jnp.concatenate([TABLE[:3], x])[ids],
+    "in two slices": lambda x, ids: x[:3000][ids // 3] * x[3000:][ids // 2],
+    "many times": lambda x, ids: sum(x[ids // n] for n in range(1, 7)),
 }
 
 
@@ -136,17 +146,44 @@ def added_up(there, back):
     return gradient
 
 
+def by_example(combine):
+    def gradient(loss, table, ids):
+        values, grads = jax.vmap(jax.value_and_grad(loss), (None, 0))(
+            table, jnp.stack([ids, ids // 2])
+        )
+        return values.sum(), combine(grads)
+
+    return gradient
+
+
+def over_devices(loss, table, ids):
+    def on_each(table, ids):
+        return lax.pmean(jax.value_and_grad(loss)(table, ids[0]), "batch")
+
+    mesh, whole = jax.sharding.Mesh(jax.devices()[:2], "batch"), PartitionSpec()
+    specs = {"in_specs": (whole, PartitionSpec("batch")), "out_specs": whole}
+    return jax.shard_map(on_each, mesh=mesh, check_vma=False, **specs)(
+        table, jnp.stack([ids, ids // 2])
+    )
+
+
 # From a loss, the table and ids, to the value and the gradient.
 GRADIENTS = {
     "grad": lambda loss, table, ids: jax.value_and_grad(loss)(table, ids),
     "added up": added_up(lambda x: x, lambda x: x),
     "added up flat": added_up(jnp.ravel, lambda x: x.reshape(-1, 4)),
+    "by example": by_example(lambda grads: grads.mean(0)),
+    "clipped by example": by_example(lambda x: optax.per_example_global_norm_clip([x], 2.0)[0][0]),
+    "pmean": over_devices,
 }
 
 # From the gradient, to a scalar. It is logged, and the step is skipped if it is not finite.
 STATISTICS = {
     "none": lambda g, given: None,
     "norm": lambda g, given: jnp.linalg.norm(g),
+    "deviation": lambda g, given: g.std(),
+    "share of zeros": lambda g, given: (g == 0).mean(),
+    "largest of a flat vector": lambda g, given: jnp.append(g, given.scalar).max(),
     "nansum": lambda g, given: jnp.nansum(jnp.abs(g) / given.scalar),
     "nanmax, with eps": lambda g, given: jnp.nanmax(g / (jnp.abs(g) + 1e-3)),
     "nanmean, over at least 1": lambda g, given: jnp.nanmean(g**2 / jnp.maximum(given.counts, 1)),
@@ -203,11 +240,22 @@ def mutating(step, decorators):
     return jax.jit(train, donate_argnums=0)
 
 
+def unrolled(step, decorators):
+    def train(state, counts, batches):
+        state, first = step(state, counts, batches[0])
+        state, second = step(state, counts, batches[1])
+        return state, (first, second)
+
+    return decorators.jit(train, donate_argnums=0)
+
+
 # From a step and `Decorators`, to a jitted function of the state, the counts and some batches.
 FORMS = {
     "sparse in a scan": lambda step, x: jax.jit(in_a_scan(x.sparse(step)), donate_argnums=0),
     "sparse around a scan": lambda step, x: jax.jit(x.sparse(in_a_scan(step)), donate_argnums=0),
     "mutated containers": mutating,
+    "unrolled": unrolled,
+    "an ensemble": lambda step, x: x.jit(jax.vmap(step, (0, None, 0)), donate_argnums=0),
     "jit": lambda step, x: x.jit(
         lambda state, counts, batches: step(state, counts, batches[0]), donate_argnums=0
     ),
@@ -215,7 +263,7 @@ FORMS = {
 
 MAY_BE_DENSE = {
     *("rolled", "upside down", "plus the mean", "cumsum", "regrouped", "plus a product"),
-    *("in a loop", "vmap of a loop", "inside vmap of cond", "inside shard_map", "added up flat"),
+    *("in a loop", "vmap of a loop", "inside vmap of cond", "added up flat"),
     *("nanmean, over counts", "sum, over counts", "nanmin, over itself", "adadelta", "lars"),
 }
 
@@ -275,6 +323,8 @@ class Recipe:
         """The first arguments of its `program`, with a state that may be donated."""
         table = jnp.array(TABLE)
         state = jax.tree.map(jnp.copy, (table, OPTIMIZERS[self.optimizer].init(table)))
+        if self.form == "an ensemble":
+            state = jax.tree.map(lambda x: jnp.stack([x, x]), state)
         return state, np.int32(np.arange(HEIGHT) % 5)[:, None], BATCHES[:2]
 
     def results(self, decorators):
@@ -300,7 +350,7 @@ def recipes(seed):
 
     while True:
         form = one(FORMS)
-        yield Recipe(
+        recipe = Recipe(
             before=some(TRANSFORMS, 0, 0, 1, 2),
             between=some(TRANSFORMS, 0, 1, 2),
             after=some(TRANSFORMS, 0, 0, 0, 0, 0, 1),
@@ -313,3 +363,5 @@ def recipes(seed):
             optimizer=one(STILL if form == "sparse in a scan" else OPTIMIZERS),
             form=form,
         )
+        if recipe.gradient != "pmean" or "inside shard_map" not in recipe.lookups:
+            yield recipe  # One `shard_map` cannot lie in another on the same axis.

@@ -62,7 +62,7 @@ def taller(tree, height):
     """Stand-ins for the leaves, with another number of rows in those as tall as the table."""
 
     def resized(x):
-        shape = (height, *np.shape(x)[1:]) if np.shape(x)[:1] == (HEIGHT,) else np.shape(x)
+        shape = [height if n == HEIGHT else n for n in np.shape(x)]
         return jax.ShapeDtypeStruct(shape, jnp.result_type(x))
 
     return jax.tree.map(resized, tree)

@@ -60,6 +60,13 @@ READS = {
     "grad": lambda x: jax.grad(lambda x: jnp.sin(x).sum())(x),
     "jvp": lambda x: jax.jvp(jnp.sin, [x], [x]),
     "vmap": lambda x: jax.vmap(jnp.linalg.norm)(x),
+    "vmap with a named axis that closes over it": lambda x: jax.vmap(lambda i: x[i], axis_name="i")(
+        IDS
+    ),
+    "shard_map that closes over it": lambda x: within(
+        jax.set_mesh(jax.make_mesh((1,), ("x",))),
+        jax.jit(jax.shard_map(lambda: x[IDS], in_specs=(), out_specs=jax.P())),
+    ),
     "scan over it": lambda x: jax.lax.scan(lambda c, x: (c, x.sum()), 0, x)[1],
     "loop that carries it": lambda x: jax.lax.fori_loop(0, 1, lambda _, x: x, x),
     "cond": lambda x: jax.lax.cond(True, jnp.sin, jnp.cos, x),

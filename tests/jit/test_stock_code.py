@@ -329,7 +329,8 @@ def test_an_equinox_state():
 
 
 @each("optimizer", ["optax", pytest.param("numpyro", marks=slow)])
-def test_numpyro_svi(optimizer):
+@each("method", ["update", pytest.param("stable_update", marks=slow)])
+def test_numpyro_svi(optimizer, method):
     numpyro = pytest.importorskip("numpyro")
     normal = numpyro.distributions.Normal
 
@@ -351,6 +352,6 @@ def test_numpyro_svi(optimizer):
         return train(update, svi.init(jax.random.key(0), IDS), STEPS)
 
     with passes(0):
-        state = run(on_rows(svi.update))
+        state = run(on_rows(getattr(svi, method)))
     with passes(1):
-        close(svi.get_params(state), svi.get_params(run(jax.jit(svi.update))), 1e-4)
+        close(svi.get_params(state), svi.get_params(run(jax.jit(getattr(svi, method)))), 1e-4)

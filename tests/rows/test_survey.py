@@ -44,13 +44,13 @@ NEED_THE_LOSS = survey.NEED_THE_LOSS | survey.LINE_SEARCHES | {"lbfgs"}
 NEED_ALL_ROWS = {
     Cause.WEIGHT_STATISTIC: """adaptive_grad_clip distance_over_gradients dog dowg fromage lamb lars
         mechanize param_block_norm param_block_rms trust_ratio""",
-    Cause.UPDATE_STATISTIC: "lbfgs momo momo_adam sm3",
-    Cause.MAY_BE_NAN: "adafactor dadapt_adamw prodigy",
+    Cause.UPDATE_STATISTIC: "dadapt_adamw lbfgs momo momo_adam sm3",
+    Cause.MAY_BE_NAN: "adafactor prodigy",
     Cause.NEW_ARRAY: f"{NOISY} hutchinson_estimator_diag_hessian sophia",
     Cause.NO_RULE: "flatten galore muon zoom_linesearch",
 }
 # `update_rows` drops the unused rows, so it meets another obstacle first in these.
-BY_HAND = {"adafactor": Cause.WEIGHT_STATISTIC, "momo": Cause.MAY_BE_NAN}
+BY_HAND = {"adafactor": Cause.WEIGHT_STATISTIC, "prodigy": Cause.UPDATE_STATISTIC}
 
 
 def among(name, *lists):
@@ -250,7 +250,7 @@ def looping(g, w):
 
 REFUSED = {
     **{x: (survey.build(x), why_all_rows(x)) for x in ("lamb", "dowg", "sm3", "flatten", "muon")},
-    "prodigy": (survey.build("prodigy"), Cause.MAY_BE_NAN),
+    "prodigy": (survey.build("prodigy"), Cause.UPDATE_STATISTIC),
     "clip after decay": (optax.chain(optax.add_decayed_weights(0.5), CLIP), Cause.UPDATE_STATISTIC),
     "clip after momentum": (optax.chain(ja.momentum(0.1, 0.9), CLIP), Cause.UPDATE_STATISTIC),
     "in a cond": (optax.apply_if_finite(optax.lars(0.1), 2), Cause.WEIGHT_STATISTIC),

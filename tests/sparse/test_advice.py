@@ -190,10 +190,11 @@ def test_a_line_of_a_jitted_function_is_that_of_this_call():
 
 def test_slots_that_are_split_apart_have_their_own_remedy():
     counter = PassCounter("table", Adviser(strict=True))
+    for _ in range(10):
+        counter.count_step()
+        counter.count_pass(is_read=False, is_scattered=True)
     with pytest.raises(ValueError, match=r"split differently.* same sharding as the table"):
-        for _ in range(10):
-            counter.count_step()
-            counter.count_pass(is_read=False, is_scattered=True)
+        counter.advise()  # Before the next step, which has then donated nothing.
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from jaxapply._jaxpr import new_var
 from jaxapply._sparse.ledger import formulas as f
 from jaxapply._sparse.ledger.basis import basis_of, recurrence_of
 from jaxapply._sparse.ledger.catching_up import caught_up
+from jaxapply._sparse.ledger.classes import RowClasses
 from jaxapply._sparse.ledger.coefficients import Coefficient, evaluator
 from jaxapply._sparse.ledger.entries import LENGTH, new_ledger
 from jaxapply._sparse.ledger.recording import recorded
@@ -51,7 +52,10 @@ class Run:
 
     def __init__(self, successors, *arrays, steps=None, dtype=jnp.float32):
         self.recurrence = recurrence_of(successors)
-        self.basis, self.arrays = basis_of(self.recurrence), [jnp.array(x, dtype) for x in arrays]
+        self.basis, self.arrays = (
+            basis_of(self.recurrence, RowClasses.by([], len(arrays[0]))),
+            [jnp.array(x, dtype) for x in arrays],
+        )
         self.ledger = new_ledger(self.basis, self.arrays, steps)
 
     def record(self, *rates):
@@ -153,7 +157,7 @@ NO_LEDGER = {
 @each("name", NO_LEDGER)
 def test_steps_that_keep_to_no_basis(name):
     recurrence = recurrence_of(NO_LEDGER[name])
-    assert recurrence is None or basis_of(recurrence) is None
+    assert recurrence is None or basis_of(recurrence, RowClasses.by([], 1)) is None
 
 
 def behind(height):

@@ -10,7 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from steps import BATCHES, HEIGHT, IDS, TABLE, close, in_calls, scanned, start, stepper, strictly
+from steps import (
+    BATCHES,
+    HEIGHT,
+    IDS,
+    TABLE,
+    assert_on_rows,
+    close,
+    in_calls,
+    scanned,
+    start,
+    stepper,
+    strictly,
+)
 
 import jaxapply as ja
 
@@ -173,3 +185,20 @@ def test_only_the_rows_with_momentum_overflow(momentum):
         table = np.asarray(table)
         assert (np.isfinite(table) == ~IS_USED).all()
         assert (table == TABLE)[~IS_USED[:, 0]].all()
+
+
+@pytest.mark.parametrize("scale", [2.0, np.inf])
+def test_a_scalar_that_is_not_finite_reaches_the_idle_rows_of_a_sum(scale):
+    """The sum is over the rounds of a scan, and then loses a padding row."""
+
+    def step(table, ids, scale):
+        def add(total, one):
+            return total + scale * jax.grad(lambda x: jnp.sin(x[one]).sum())(padded), None
+
+        padded = jnp.pad(table, ((1, 0), (0, 0)))
+        total, _ = jax.lax.scan(add, jnp.zeros_like(padded), ids.reshape(2, -1))
+        has_nan = jnp.isnan(total[1:]).any()
+        return table - jnp.where(has_nan, 0, total[1:]), has_nan
+
+    _, has_nan = assert_on_rows(step, TABLE, IDS, np.float32(scale))
+    assert has_nan == (scale == np.inf)

@@ -7,10 +7,11 @@ from advised import ADAM, SGD, descended
 from steps import BATCHES, IDS, TABLE, close, in_calls, one_by_one, start, stepper, strictly
 
 import jaxapply as ja
-from jaxapply._sparse import interpreter
+from jaxapply._sparse import interpreter, schedule
 
 each = pytest.mark.parametrize
-STAGES = "visits_in", "inlined", "analysed", "planned", "run", "passes_in", "findings_of"
+STAGES = dict.fromkeys(("surveyed", "inlined", "rewritten", "analysed", "planned"), schedule)
+STAGES |= dict.fromkeys(("visits_in", "run_schedule", "passes_in", "findings_of"), interpreter)
 FAILED = r"jaxapply failed to interpret the step \(KeyError: 'broken'\).*JAXAPPLY_SAFETY_NET=0"
 
 
@@ -22,7 +23,7 @@ def break_stage(monkeypatch):
         raise KeyError("broken")
 
     monkeypatch.delenv("JAXAPPLY_SAFETY_NET")
-    return lambda name: monkeypatch.setattr(interpreter, name, fail)
+    return lambda name: monkeypatch.setattr(STAGES[name], name, fail)
 
 
 @each("stage", STAGES)
@@ -47,7 +48,7 @@ def test_jit_warns_once_and_takes_a_table_that_is_behind(break_stage):
 
 
 def test_a_strict_step_raises_before_it_donates(break_stage):
-    break_stage("run")
+    break_stage("run_schedule")
     table = jnp.array(TABLE)
     with pytest.raises(ValueError, match=FAILED):
         ja.jit(descended, donate_argnums=0, strict=True)(table, IDS)
@@ -56,7 +57,7 @@ def test_a_strict_step_raises_before_it_donates(break_stage):
     assert not table.is_deleted()
 
 
-@each("stage", ["run", "visits_in"])
+@each("stage", ["run_schedule", "visits_in"])
 def test_explain_says_so(stage, break_stage):
     break_stage(stage)
     report = ja.explain(ja.jit(descended), TABLE, IDS)
@@ -65,7 +66,7 @@ def test_explain_says_so(stage, break_stage):
 
 
 def test_the_environment_lets_the_error_through(break_stage, monkeypatch):
-    break_stage("run")
+    break_stage("run_schedule")
     monkeypatch.setenv("JAXAPPLY_SAFETY_NET", "0")
     with pytest.raises(KeyError, match="broken"):
         ja.sparse(descended)(TABLE, IDS)

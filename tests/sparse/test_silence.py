@@ -56,16 +56,14 @@ def mean_of_examples(table, ids):
 
 
 FIELDS = floats(26, 50_000, WIDTH), integers(26, 8)
-# Each has a form on rows in principle, and says whether it runs so.
 EVERYDAY = {
-    "gradients of single examples, averaged": ((mean_of_examples, LARGE, EIGHT), False),
-    "a lookup in shard_map": (looking_up(in_shard_map), False),
-    "fields in one array": (looking_up(lambda x, i: x[jnp.arange(26)[:, None], i], *FIELDS), False),
-    "a padding row": (
-        looking_up(lambda x, i: jnp.concatenate([jnp.zeros((1, WIDTH)), x[1:]])[i]),
-        False,
-    ),
-    "an ensemble": ((jax.vmap(descended), floats(3, ROWS, WIDTH), integers(3, 8)), False),
+    "gradients of single examples, averaged": (mean_of_examples, LARGE, EIGHT),
+    "a lookup in shard_map": looking_up(in_shard_map),
+    "fields in one array": looking_up(lambda x, i: x[jnp.arange(26)[:, None], i], *FIELDS),
+    "a padding row": looking_up(lambda x, i: jnp.concatenate([jnp.zeros((1, WIDTH)), x[1:]])[i]),
+    "an ensemble": (jax.vmap(descended), floats(3, ROWS, WIDTH), integers(3, 8)),
+    "low rank": looking_up(lambda x, i: (x[0] @ x[1])[i], [floats(ROWS, 4), floats(4, WIDTH)]),
+    "along the last axis": looking_up(lambda x, i: x[:, i], floats(WIDTH, ROWS)),
 }
 
 
@@ -80,9 +78,8 @@ def assert_is_on_rows(step, *arguments):
 
 
 @each("name", EVERYDAY)
-def test_an_everyday_step(name):
-    program, is_on_rows = EVERYDAY[name]
-    (assert_is_on_rows if is_on_rows else assert_warns)(*program)
+def test_an_everyday_step_is_on_rows(name):
+    assert_is_on_rows(*EVERYDAY[name])
 
 
 def test_a_function_of_the_gradient_of_a_linear_loss_is_on_rows():
@@ -129,7 +126,7 @@ HIDDEN = {
     "in a vmapped cond": looking_up(in_each_items_branch),
     "in a vmapped cond, untrained": (in_each_items_branch, LARGE, EIGHT),
     "in platform_dependent": looking_up(by_platform),
-    "along the last axis": looking_up(lambda x, i: x[:, i], floats(WIDTH, ROWS)),
+    "in the transpose": looking_up(lambda x, i: x.T[i], floats(WIDTH, ROWS)),
     "fields in a scan": looking_up(lambda *both: lax.map(lambda x: x[0][x[1]], both), *FIELDS),
     "fields in a fori_loop": looking_up(field_by_field, *FIELDS),
     "one-hot": looking_up(lambda x, i: jax.nn.one_hot(i, ROWS) @ x),
@@ -144,7 +141,6 @@ HIDDEN = {
     "centred, untrained": (lambda x, i: (x - x.mean(0, keepdims=True))[i], LARGE, EIGHT),
     "a sum along each row of a running sum": looking_up(lambda x, i: x.cumsum(0).sum(1)[i]),
     "sorted": looking_up(lambda x, i: jnp.sort(x, 0)[i]),
-    "low rank": looking_up(lambda x, i: (x[0] @ x[1])[i], [floats(ROWS, 4), floats(4, WIDTH)]),
     "only its gradient is given": (lambda x, i: jnp.tanh(x) - gradient(x, i), LARGE, EIGHT),
     "only added to": (lambda x, i: jnp.tanh(x).at[i].add(1.0), LARGE, EIGHT),
 }

@@ -120,8 +120,8 @@ STEPS = scanned(stepper(ADAMW, lambda table, ids: jnp.sin(table[ids]).sum()))
 @each("decorator", [ja.sparse, ja.jit], ids=["sparse", "jit"])
 @each(
     "function, sizes",
-    [(STEPS, "steps, batch"), (accumulated, "parts, 6")],
-    ids=["steps and batch", "micro-batches"],
+    [(STEPS, "steps, 6"), (STEPS, "steps, batch"), (accumulated, "parts, 6")],
+    ids=["steps", "steps and batch", "micro-batches"],
 )
 def test_export_with_symbolic_sizes(decorator, function, sizes):
     state = start(ADAMW, TABLE)

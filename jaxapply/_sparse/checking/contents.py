@@ -12,7 +12,7 @@ import numpy as np
 from ..._jaxpr import Equation, Var, dtype, is_differentiated, shape
 from ..profit import SMALLEST_TABLE
 from ..rules import rule_of
-from ..rules.accesses import SCATTERS
+from ..rules.windows import SCATTERS
 
 LOOKUPS = "gather", "dynamic_slice"
 WRITES = *SCATTERS, "dynamic_update_slice"

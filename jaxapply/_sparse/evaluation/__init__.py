@@ -2,8 +2,11 @@
 
 values       computes a value on demand, whole or at some rows
 reductions   reduces over all the rows, from the written ones and one idle row
+relocation   carries a gradient to other rows, to other devices or out of a loop, as ids and rows
 steps        runs the equations of a step, or of a loop's body, that cannot wait
 results      stores its results over the arrays that they replace, and keeps the ledgers
+schedules    runs the sections of a step one after another
+on_devices   does that on each device of a `shard_map`
 """
 
 from .steps import Behind, StepResults, run

@@ -25,7 +25,7 @@ def reduced(values: Values, equation: Equation) -> Array:
 
     idle = [values.analysis.idle[x] for x in operands]
     if not all(x.certainty is Certainty.EXACT and x.number == neutral for x in idle):
-        row = bind_on_rows(equation, _one_idle_row(values, operands, selection))
+        row = bind_on_rows(equation, one_idle_row(values, operands, selection))
         count = selection.table.shape[0] - (selection.ids >= 0).sum()
         total = jnp.where(count > 0, reduction.with_repeats(total, row, count), total)
     values.readers[values.family_of(operands)] += (total,)
@@ -42,10 +42,13 @@ def _with_padding(rows: Array, value: float, selection: RowSelection) -> Array:
     return jnp.where(along_rows(is_real, rows), rows, jnp.asarray(value, rows.dtype))
 
 
-def _one_idle_row(values: Values, variables: list[Var], selection: RowSelection) -> list[Array]:
+def one_idle_row(
+    values: Values, variables: list[Var], selection: RowSelection, zero: Var | None = None
+) -> list[Array]:
     """One idle row of each variable: its first row, as if the step had written to none.
 
-    Where rows differ, the analysis has shown that it does not matter which one is taken.
+    Where rows differ, the analysis has shown that it does not matter which one is taken. The
+    source `zero`, if there is one, counts as zeros.
     """
     first_row = RowSelection(selection.table, jnp.zeros(1, jnp.int32))
     one_row = first_row.undealt()
@@ -53,17 +56,18 @@ def _one_idle_row(values: Values, variables: list[Var], selection: RowSelection)
     @cache
     def idle_row(var: Var) -> Array:
         idle, how = values.analysis.idle[var], values.derivation(var)
-        if idle.certainty is Certainty.EXACT:
-            return filled(var, idle.number)
+        if var is zero or idle.certainty is Certainty.EXACT:
+            return filled(var, idle.number or 0)
         if how is None:
             row = first_row.collected(first_row.zeroed(values.rows(var, first_row)))
             return one_row.laid_out(row, var.aval)
         if not isinstance(how, Access):
             return values.by_rows(how, idle_row, one_row)
-        return idle_row(how.source) if how.source else filled(var, values.whole(how.operands[1]))
+        parts = [filled(var, values.whole(how.fill))] if how.fill else []
+        return sum(parts, idle_row(how.source)) if how.source else parts[0]
 
     def filled(var: Var, value: float | Array) -> Array:
         size = shape(var)[0] // selection.table.shape[0], *shape(var)[1:]
-        return one_row.laid_out(jnp.full(size, value, dtype(var)), var.aval)
+        return one_row.laid_out(jnp.broadcast_to(jnp.asarray(value, dtype(var)), size), var.aval)
 
     return [idle_row(x) for x in variables]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,14 +11,14 @@ from jax import Array
 from ..._core.rounding import Seed
 from ..._jaxpr import Var, shape
 from ..._native import fuse_with_extras
-from ..analysis import rounding_of
 from ..groups import DeferredGroup
 from ..ledger.coefficients import evaluator
-from ..ledger.entries import Ledger
+from ..ledger.entries import Ledger, next_stamps
 from ..ledger.recording import recorded
 from ..ledger.sweep import swept
-from ..selection import RowSelection
+from ..selection import RowSelection, with_rows_unsplit
 from ..sharding import on_every_device
+from ..stacks import reshaped
 from .values import Values
 
 
@@ -29,11 +30,20 @@ def finish(
     ledgers = []
     for group, stamps in zip(groups, all_stamps, strict=True):
         old = values.ledger_of(group.arrays[0])._replace(stamps=stamps)
-        evaluate = evaluator(values.whole, old.vectors[0].dtype)
-        new, due = recorded(group.basis, old, group.recurrence, evaluate)
+        evaluate = evaluator(partial(_coefficient, values, group), old.vectors[0].dtype)
+        new, due = recorded(group.basis, old, group.recurrence, evaluate, values.devices)
         results, stamps = sweep_among(results, group, old, due, seed_of(values, group, outputs))
         ledgers.append(new._replace(stamps=stamps))
     return results, ledgers
+
+
+def _coefficient(values: Values, group: DeferredGroup, var: Var) -> Array:
+    """The value of a scalar, or that of a column in each class of a group's rows."""
+    if not shape(var):
+        return values.whole(var)
+    table = with_rows_unsplit(values.family_of(group.arrays).head.aval)
+    examples = RowSelection(table, jnp.asarray(group.basis.classes.examples))
+    return values.rows(var, examples).reshape(len(examples.ids), -1)[:, 0]
 
 
 def sweep_among(
@@ -50,6 +60,7 @@ def _written(
 ) -> tuple[list[Any], list[Array]]:
     """The values of the `outputs` and the new stamps of each group, from one `fuse`.
 
+    A stack goes in and comes out as it was given, so that a native loop can write it in place.
     Each dictionary here has the positions of outputs as its keys.
     """
     plan = values.plan
@@ -66,23 +77,24 @@ def _written(
     ledgers = [values.ledger_of(x.arrays[0]) for x in groups]
 
     def write(state: tuple[dict[int, Array], list[Array]]) -> Any:
-        arrays, all_stamps = dict(state[0]), []
+        arrays, all_stamps = {i: reshaped(x, shape(replaced[i])) for i, x in state[0].items()}, []
         inner = values.fork((replaced[i], x) for i, x in arrays.items())
         for group, ledger, stamps in zip(groups, ledgers, state[1], strict=True):
             inner.fall_behind(group.basis, group.arrays, ledger._replace(stamps=stamps))
         for group, ledger, stamps in zip(groups, ledgers, state[1], strict=True):
             old = [*(arrays[i] for i in group.positions), stamps]
-            *new, stamps = inner.put([outputs[i] for i in group.positions], old, ledger.age + 1)
+            stamped = partial(next_stamps, group.basis, ledger._replace(stamps=stamps))
+            *new, stamps = inner.put([outputs[i] for i in group.positions], old, stamped)
             arrays.update(zip(group.positions, new, strict=True))
             all_stamps.append(stamps)
         for positions in written_together.values():
             new = inner.put([outputs[i] for i in positions], [arrays[i] for i in positions])
             arrays.update(zip(positions, new, strict=True))
         arrays |= {i: inner.whole(x) for i, x in dense.items()}
-        in_place = {i: arrays.pop(i) for i in replaced}
+        in_place = {i: reshaped(arrays.pop(i), jnp.shape(x)) for i, x in state[0].items()}
         return (in_place, all_stamps), arrays
 
-    start = {i: values.whole(x) for i, x in replaced.items()}, [x.stamps for x in ledgers]
+    start = {i: values.as_given(x) for i, x in replaced.items()}, [x.stamps for x in ledgers]
     (in_place, all_stamps), fresh = fuse_with_extras(write, start)
     results = ready | in_place | fresh
     return [results[i] for i in range(len(outputs))], all_stamps
@@ -109,7 +121,7 @@ def _dense_predecessors(
 
 def random_bits(values: Values, group: DeferredGroup, outputs: Sequence[Var]) -> Var | None:
     """The bits by which the step rounds one of a group's arrays at random, if it does."""
-    calls = filter(None, (rounding_of(values.graph, outputs[i]) for i in group.positions))
+    calls = filter(None, (values.graph.rounding_of(outputs[i]) for i in group.positions))
     return next((bits for call in calls for bits in call.invars[1:]), None)
 
 

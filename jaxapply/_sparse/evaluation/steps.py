@@ -10,7 +10,7 @@ from jax import Array
 
 from ..._core.indexing import vary_like
 from ..._core.rounding import Seed
-from ..._jaxpr import Equation, Var, bind, evaluate, new_var
+from ..._jaxpr import Equation, Var, bind, evaluate, new_var, opened, shape
 from ..._native import fuse_with_extras
 from ..graph import Block, OpenedLoop
 from ..groups import DeferredGroup
@@ -21,7 +21,9 @@ from ..rules import rule_of
 from ..rules.accesses import Accumulated
 from ..rules.rule import is_numeric
 from ..sharding import typed_like
+from ..stacks import as_rows, reshaped
 from .reductions import reduced
+from .relocation import added_in_a_round, relocate
 from .results import finish, random_bits, seed_of, sweep_among
 from .values import Values
 
@@ -51,18 +53,20 @@ def run(
     ledgers: Sequence[Ledger] = (),
     behind: Mapping[int, Behind] | None = None,
     readers: Iterable[tuple[int, Array]] = (),
+    devices: tuple[str, ...] = (),
 ) -> StepResults:
     """Runs a step on rows.
 
     Args:
         plan: The step.
-        arguments: Its arguments.
+        arguments: Its arguments. A stack may be merged or not, and so may one among the results.
         ledgers: For each of its groups, how far behind those arguments are.
         behind: The same for each position that it only looks up.
         readers: Arrays that were read beforehand from the argument at some position.
+        devices: The axes of a `shard_map` along which ledgers must keep the same age.
     """
     top, groups = plan.analysis.graph.top, plan.groups[None]
-    values = Values(plan, zip(top.inputs, arguments, strict=True))
+    values = Values(plan, zip(top.inputs, arguments, strict=True), devices)
     for position, reader in readers:
         values.readers[plan.analysis.family[top.inputs[position]]] += (reader,)
     for group, ledger in zip(groups, ledgers, strict=True):
@@ -86,6 +90,8 @@ def _execute(values: Values, block: Block) -> None:
         results, reads_rows = equation.outvars, any(map(plan.is_on_rows, equation.invars))
         if loop := values.graph.loops.get(equation):
             _run_loop(values, loop)
+        elif reads_rows and equation in analysis.relocations:
+            relocate(values, analysis.relocations[equation])
         elif equation in plan.bags:
             _add_up_bag(values, plan.bags[equation], equation)
         elif equation in in_bags:
@@ -144,30 +150,40 @@ def _run_loop(values: Values, loop: OpenedLoop) -> None:
         for group, ledger in zip(groups, state.ledgers, strict=True):
             inner.fall_behind(group.basis, group.arrays, ledger)
         _execute(inner, loop.body)
-        added = [inner.added_in_a_round(x.old, x.new) for x in totals]
+        added = [added_in_a_round(inner, x) for x in totals]
         results, ledgers = finish(inner, olds, [*news, *loop.stacked_outputs], groups)
-        own = [typed_like(x, old) for x, old in zip(results, olds, strict=False)]
+        own = [
+            reshaped(x, getattr(old, "shape", ()))
+            for x, old in zip(results, state.own, strict=False)
+        ]
+        own = [typed_like(x, old) for x, old in zip(own, olds, strict=True)]
         seeds = [seed_of(inner, group, news) for group in groups]
         return _RoundState(own, ledgers, seeds), (results[len(olds) :], added)
 
+    def goes_on(state: _RoundState) -> Array:
+        pairs = zip([*test_constants, *state.own], opened(parts.test)[0].invars, strict=True)
+        return evaluate(parts.test, *(reshaped(x, shape(var)) for x, var in pairs))[0]
+
     test_constants = [values.whole(x) for x in parts.test_constants]
-    starts = [typed_like(values.whole(x.start), x.old) for x in carried]
+    starts = [typed_like(values.as_given(x.start), x.old) for x in carried]
     end, stacks = parts.run(
         one_round,
         _first_state(values, starts, groups, news, parts.rounds),
         [values.whole(x) for x in parts.stacked],
-        goes_on=lambda state: evaluate(parts.test, *test_constants, *state.own)[0],
+        goes_on=goes_on,
     )
     results, (stacked, added) = end.own, stacks or ([], [])
     for group, ledger, seed in zip(groups, end.ledgers, end.seeds, strict=True):
         results, _ = sweep_among(results, group, ledger, ledger.age > 0, seed)
 
     variables = [*(x.result for x in carried), *loop.equation.outvars[len(loop.carried) :]]
-    values.known.update(zip(variables, [*results, *stacked], strict=True))
-    for total, ids_and_rows in zip(totals, added, strict=True):
+    values.give(zip(variables, [*results, *stacked], strict=True))
+    for total, (ids, rows, idle_rows) in zip(totals, added, strict=True):
         write = analysis.derived[total.result]
         assert isinstance(write, Accumulated)
-        values.known.update(zip(write.operands, ids_and_rows, strict=True))
+        values.known.update(
+            zip(write.operands, (ids, rows, idle_rows.sum(0, dtype=idle_rows.dtype)), strict=True)
+        )
     # Any one small result comes after the whole loop, and so after all that it has looked up.
     small = [values.known[x] for x in variables if is_numeric(x) and x not in analysis.family]
     for family in {analysis.family[x] for x in parts.constants if plan.is_on_rows(x)}:
@@ -184,12 +200,15 @@ def _first_state(
     """What a loop starts from, with every row up to date."""
     state = _RoundState(starts, [], [])
     for group in groups:
-        arrays, zero = [starts[i] for i in group.positions], jnp.zeros((), jnp.uint32)
+        arrays = [starts[i] for i in group.positions]
+        zero = vary_like(jnp.zeros((), jnp.uint32), *arrays)
         no_seed = None if random_bits(values, group, news) is None else (zero, zero)
-        ledger, seed = jax.tree.map(
-            lambda x, arrays=arrays: vary_like(x, *arrays),
-            (new_ledger(group.basis, arrays, rounds), no_seed),
-        )
-        state.ledgers.append(ledger)
-        state.seeds.append(seed)
+        state.ledgers.append(first_ledger(group.basis, arrays, rounds))
+        state.seeds.append(no_seed)
     return state
+
+
+def first_ledger(basis: RecurrenceBasis, arrays: Sequence[Array], steps: int | None) -> Ledger:
+    """A new ledger, which under `shard_map` may differ between devices wherever its arrays do."""
+    rows = [as_rows(x, basis.classes.height) for x in arrays]
+    return jax.tree.map(lambda x: vary_like(x, *arrays), new_ledger(basis, rows, steps))

@@ -20,8 +20,13 @@ from ..ledger.catching_up import caught_up
 from ..ledger.entries import Ledger
 from ..planning import RowPlan
 from ..rules import Access, rule_of
+from ..rules.accesses import with_sums
+from ..rules.rule import Certainty
 from ..selection import RowSelection
 from ..sharding import is_explicit, on_every_device
+from ..stacks import reshaped
+
+_MOST_SEPARATE_SUMS = 4
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,19 @@ class Values:
     """What one trace has computed of a plan.
 
     Attributes:
+        devices: The axes of a `shard_map` along which ledgers must keep the same age.
         known: The whole value of a variable.
         readers: What has been read from each family, and must be before its rows are overwritten.
     """
 
-    def __init__(self, plan: RowPlan, given: Iterable[tuple[Var, Any]]) -> None:
+    def __init__(
+        self, plan: RowPlan, given: Iterable[tuple[Var, Any]], devices: tuple[str, ...] = ()
+    ) -> None:
+        self.devices = devices
         self.plan, self.analysis, self.graph = plan, plan.analysis, plan.analysis.graph
-        self.known: ChainMap[Var, Any] = ChainMap({**self.graph.constants, **dict(given)})
+        self.known: ChainMap[Var, Any] = ChainMap(dict(self.graph.constants))
+        self._given: ChainMap[Var, Any] = ChainMap()
+        self.give(given)
         self.readers: dict[Family, tuple[Array, ...]] = defaultdict(tuple)
         self._owed: dict[Var, _Owed] = {}
         self._selections: ChainMap[tuple[frozenset[Access], Any], RowSelection] = ChainMap()
@@ -56,12 +67,18 @@ class Values:
     def fork(self, given: Iterable[tuple[Var, Any]]) -> Self:
         """A copy with more values, for an inner trace, whose own values must not outlive it."""
         inner = copy.copy(self)
-        inner.known = self.known.new_child(dict(given))
+        inner.known, inner._given = self.known.new_child(), self._given.new_child()
+        inner.give(given)
         inner.readers, inner._owed = self.readers.copy(), self._owed.copy()
         inner._selections, inner._rows = self._selections.new_child(), self._rows.new_child()
         inner._caught_up = self._caught_up.new_child()
         inner._shared_places = self._shared_places.new_child()
         return inner
+
+    def give(self, given: Iterable[tuple[Var, Any]]) -> None:
+        """Notes the whole values of some variables. A stack may be merged or not."""
+        for var, x in given:
+            self._given[var], self.known[var] = x, reshaped(x, shape(var))
 
     def fall_behind(self, basis: RecurrenceBasis, arrays: Sequence[Var], ledger: Ledger) -> None:
         """From now on, the rows of these arrays catch up by this ledger when they are read."""
@@ -95,25 +112,54 @@ class Values:
 
         for x in self.missing(var, operands):
             if self.plan.is_unbuilt(x):
-                self.known[x] = self._stored(x)
+                self.give([(x, self._stored(x))])
             else:
                 (self.known[x],) = bind(self.graph.maker[x], *(self.known[y] for y in operands(x)))
         return self.known[var]
 
+    def as_given(self, var: Var) -> Any:
+        """All of a value, and a stack in the shape in which it was given."""
+        whole = self.whole(var)
+        return self._given.get(var, whole)
+
     def _stored(self, var: Var) -> Array:
         base = self.plan.bases[var]
-        return fuse(lambda x: self.fork([(base, x)]).put([var], [x])[0], self.whole(base))
+
+        def write(table: Array) -> Array:
+            inner = self.fork([(base, table)])
+            return reshaped(inner.put([var], [inner.whole(base)])[0], table.shape)
+
+        return fuse(write, self.as_given(base))
 
     def rows(self, var: Var, at: RowSelection) -> Array:
         """The selected rows of a tall value. They must include all that it has written."""
-        for x in self.missing(var, self.row_operands, at):
+
+        def operands(x: Var) -> list[Var]:
+            return [] if self._is_a_long_sum(x) else self.row_operands(x)
+
+        for x in self.missing(var, operands, at):
             self._rows[x, at] = self._computed_rows(x, at)
         return self._rows[var, at]
 
+    def _is_a_long_sum(self, var: Var) -> bool:
+        """Whether it adds up so many writes that all their rows had better be added in one go."""
+        is_exact = self.analysis.idle[var].certainty is Certainty.EXACT
+        return is_exact and len(self.analysis.summands.get(var, ())) > _MOST_SEPARATE_SUMS
+
+    def added_by(self, writes: Sequence[Access]) -> Array:
+        """The rows that some `summands` add, one after another."""
+        table = self.family_of(x.table for x in writes).head.aval
+
+        def rows(write: Access) -> Array:
+            values, row = self.whole(write.operands[1]), shape(write.table)[1:]
+            return on_every_device(values, table).reshape(write.count, *row)
+
+        return jnp.concatenate([rows(x) for x in writes])
+
     def derivation(self, var: Var) -> Access | Equation | None:
-        """What makes each row of a value, or None if it is a source."""
+        """What makes each row of a value, or None if it is a source or a constant."""
         if var in self.analysis.independent:
-            return self.graph.maker[var]
+            return self.graph.maker.get(var)
         return self.analysis.derived.get(var)
 
     def row_operands(self, var: Var) -> list[Var]:
@@ -137,10 +183,15 @@ class Values:
 
     def _computed_rows(self, var: Var, at: RowSelection) -> Array:
         how = self.derivation(var)
+        if self._is_a_long_sum(var):
+            writes = self.analysis.summands[var]
+            places = jnp.concatenate([self._places(x, at).ravel() for x in writes])
+            zeros = jnp.zeros((len(at.ids), *shape(var)[1:]), dtype(var))
+            zeros = at.laid_out(zeros, var.aval)
+            return with_sums(zeros, self.added_by(writes), places.shape, places, at, var)
         if isinstance(how, Access):
             old = None if how.source is None else self._rows[how.source, at]
-            places = self._shared_places.get((how, at), at.places.get(how))
-            return how.write(old, places, [self.whole(x) for x in how.operands], at)
+            return how.write(old, self._places(how, at), [self.whole(x) for x in how.operands], at)
         # A half-precision row would lose its missed steps if it were rounded before it is widened.
         source = how.invars[0] if how and how.primitive.name == "convert_element_type" else var
         if source in self._owed:
@@ -148,6 +199,9 @@ class Values:
         if how is None:
             return at.take(self.whole(var))
         return self.by_rows(how, lambda x: self._rows[x, at], at)
+
+    def _places(self, write: Access, at: RowSelection) -> Any:
+        return self._shared_places.get((write, at), at.places.get(write))
 
     def _caught_up_rows(self, var: Var, at: RowSelection) -> Array:
         owed = self._owed[var]
@@ -213,23 +267,26 @@ class Values:
 
         return fuse(lambda tables: [visit(tables)], [self.whole(x) for x in sources])[0]
 
-    def added_in_a_round(self, old: Var, new: Var) -> tuple[Array, Array]:
-        """The ids and the rows that one round of a loop adds to a total."""
+    def added_to(self, old: Var, new: Var) -> tuple[Array, Array]:
+        """The ids and the rows that were added to the source `old` to make `new`."""
         selection = self.select([new]).undealt()
         zeros = jnp.zeros((len(selection.ids), *shape(old)[1:]), dtype(old))
         self._rows[old, selection] = selection.laid_out(zeros, old.aval)
         return selection.ids, selection.zeroed(self.rows(new, selection))
 
-    def put(self, variables: Sequence[Var], arrays: list[Array], *marks: Array) -> list[Array]:
-        """`arrays` with the written rows of `variables`.
-
-        Any further arrays get one of the scalar `marks` in each of those rows.
-        """
-        if not marks and not self._writes_of(variables):
+    def put(
+        self,
+        variables: Sequence[Var],
+        arrays: list[Array],
+        stamps: Callable[[RowSelection], Array] | None = None,
+    ) -> list[Array]:
+        """`arrays` with the written rows of `variables`. One more array gets their `stamps`."""
+        # Even a write of no rows makes XLA read the rows first, and so not copy them for a sweep.
+        if not stamps and not self._writes_of(variables):
             return arrays
         selection = self.select(variables)
         rows = [self.rows(x, selection) for x in variables]
-        rows += [jnp.broadcast_to(x, selection.ids.shape) for x in marks]
+        rows += [stamps(selection)] if stamps else []
         return selection.put(arrays, rows, list(self.readers[self.family_of(variables)]))
 
 

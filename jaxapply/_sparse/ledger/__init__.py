@@ -4,6 +4,7 @@ A row is *idle* in a step that adds no gradient to it. Before the step runs:
 
 coefficients   the scalars in a formula, some of which only the running step has
 formulas       what a value's idle rows are, in terms of the arrays that the step was given
+classes        the sets of rows for which those scalars are the same
 basis          which terms any number of such steps can make each array of
 
 While it runs:

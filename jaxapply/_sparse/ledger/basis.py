@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from ..._jaxpr import Var, reachable
+from .classes import RowClasses
 from .coefficients import UNIT, Coefficient
 from .formulas import Formula, One, Quotient, RunningMax, Sign, Stored, Term
 
@@ -39,10 +40,12 @@ class RecurrenceBasis:
     """For each array of a group, the features that any run of idle steps can make it of.
 
     Under Adam, the weights keep a share of themselves and gain a quotient of the two slots, which
-    only decay. Steps with the same basis can go on from each other's ledger.
+    only decay. The coefficients may differ between the `classes` of rows. Steps with the same basis
+    can go on from each other's ledger.
     """
 
     features: tuple[tuple[Feature, ...], ...]
+    classes: RowClasses
 
     def of_kind(self, *kinds: str) -> list[Feature]:
         return [x for x in self._distinct if x.kind in kinds]
@@ -113,14 +116,23 @@ def _may_be_in(array: Var, formula: Formula, term: Term) -> bool:
     return not (term == Stored(array) and formula[term].is_rounded)
 
 
-def basis_of(recurrence: Recurrence) -> RecurrenceBasis | None:
+def scalars_inside(term: Term) -> list[Coefficient]:
+    """The scalars within a quotient or a maximum, in the order of its notes in a ledger."""
+    if isinstance(term, RunningMax):
+        return [term.scale]
+    if isinstance(term, Quotient):
+        return [term.root.scale, term.root.inside, term.eps, *scalars_inside(term.root.v)]
+    return []
+
+
+def basis_of(recurrence: Recurrence, classes: RowClasses) -> RecurrenceBasis | None:
     """The basis that any run of such steps keeps to, if there is one."""
 
     def made_of(feature: Feature) -> Sequence[Feature]:
         return list(recurrence[feature.arrays[0]]) if feature.kind == LINEAR else []
 
     features = tuple(tuple(sorted(reachable([linear(i)], made_of))) for i in range(len(recurrence)))
-    basis = RecurrenceBasis(features)
+    basis = RecurrenceBasis(features, classes)
     # A sign or a quotient keeps its form only if its arrays do nothing but decay.
     decaying = [i for x in basis.of_kind(SIGN, QUOTIENT) for i in x.arrays[:2]]
     if any(len(features[i]) > 1 for i in decaying):

@@ -64,7 +64,9 @@ def up_to_date(
         share, lost = entry(own_share(array)), entry(Lost(own_share(array)))
         whole = (share > 0.5).astype(share.dtype)
         others = (part(array, x) for x in features if x != linear(array))
-        return whole * old[array] + sum(others, (share - whole + lost) * old[array])
+        rest = sum(others, (share - whole + lost) * old[array])
+        # This is `whole * old + rest`, but a frozen weight of -0.0 keeps its sign.
+        return whole * old[array] - (0 - rest)
 
     # A weight of -inf, which bans an item, or a slot that has overflowed stays as it is.
     return [jnp.where(jnp.isfinite(x), new(i), x) for i, x in enumerate(old)]

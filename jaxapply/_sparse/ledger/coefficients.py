@@ -1,14 +1,14 @@
 """Scalars that a step computes, which can be combined before the step runs."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
 
-from ..._jaxpr import Var
+from ..._jaxpr import Var, reachable
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +54,15 @@ class Coefficient:
         if self.traced is None:
             return self.known
         return ScalarExpr(operator.add, (self.known, self.traced)) if self.known else self.traced
+
+    def variables(self) -> list[Var]:
+        """The variables that it is computed from."""
+
+        def operands(x: Any) -> Iterable[Any]:
+            return x.operands if isinstance(x, ScalarExpr) else ()
+
+        parts: list[Any] = reachable([self.traced], operands)
+        return [x for x in parts if hasattr(x, "aval")]
 
     def inverse(self) -> "Coefficient":
         if self.traced is None and self.known:

@@ -8,16 +8,18 @@ the first of those divisors after a stamp. Then they sum to `m / r(v)` times a s
 `z = r(0) / r(v)`, of which the entry keeps a polynomial that is exact at `z = 0`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from ..._core.numerics import scalar_dtype
 from ..._core.transform import per_row
+from ..selection import RowSelection
 from .basis import MAXIMUM, QUOTIENT, Feature, RecurrenceBasis, linear
 
 LENGTH = 1024
@@ -62,9 +64,11 @@ class Ledger(NamedTuple):
     """How far behind the rows of a table are.
 
     Attributes:
-        stamps: For each row, how many of the ledger's steps it has taken.
+        stamps: For each row, how many of the ledger's steps it has taken, counted from the first
+            stamp of its class.
         age: How many steps the ledger holds.
-        vectors: For each field of `blank_entry`, its value in the entry of each stamp.
+        vectors: For each field of `blank_entry`, its value in the entry of each stamp, class
+            after class.
     """
 
     stamps: Array
@@ -106,6 +110,27 @@ def blank_entry(basis: RecurrenceBasis) -> dict[Field, int]:
 
 def new_ledger(basis: RecurrenceBasis, arrays: Sequence[Any], steps: int | None = None) -> Ledger:
     """The ledger of `arrays` that are up to date, and that will take at most so many `steps`."""
-    length = min((steps or LENGTH) + 2, LENGTH)
-    vectors = tuple(jnp.full(length, x, scalar_dtype(arrays)) for x in blank_entry(basis).values())
-    return Ledger(per_row(arrays[0], 0, jnp.int32), jnp.zeros((), jnp.int32), vectors)
+    length, classes = min((steps or LENGTH) + 2, LENGTH), basis.classes
+    size, dtype = length * classes.count, scalar_dtype(arrays)
+    vectors = tuple(jnp.full(size, x, dtype) for x in blank_entry(basis).values())
+    stamps = per_row(arrays[0], 0, jnp.int32)
+    if classes.count > 1:
+        stamps += classes.spread(np.arange(0, size, length, dtype=np.int32))
+    return Ledger(stamps, jnp.zeros((), jnp.int32), vectors)
+
+
+def length_of(basis: RecurrenceBasis, ledger: Ledger) -> int:
+    """How many entries a ledger has for each class of rows."""
+    return len(ledger.vectors[0]) // basis.classes.count
+
+
+def first_stamps(basis: RecurrenceBasis, ledger: Ledger, stamps: Callable[[], Array]) -> Any:
+    """For some `stamps()`, the first stamp of each one's class. With one class, none is read."""
+    length = length_of(basis, ledger)
+    return 0 if basis.classes.count == 1 else lax.div(stamps(), np.int32(length)) * length
+
+
+def next_stamps(basis: RecurrenceBasis, ledger: Ledger, selection: RowSelection) -> Array:
+    """The stamps of the selected rows once they have taken the step that is being recorded."""
+    first = first_stamps(basis, ledger, lambda: selection.take(ledger.stamps))
+    return jnp.broadcast_to(first + ledger.age + 1, selection.ids.shape)

@@ -26,6 +26,7 @@ from .basis import (
     RecurrenceBasis,
     linear,
     maximum_in,
+    scalars_inside,
 )
 from .coefficients import UNIT, ZERO, Coefficient
 from .entries import (
@@ -36,10 +37,11 @@ from .entries import (
     Note,
     Share,
     blank_entry,
+    first_stamps,
+    length_of,
     notes_of,
     own_share,
 )
-from .formulas import Quotient, RunningMax
 
 _TOLERANCE = 1e-3  # For a polynomial's estimated error, as a share of its value.
 # A share that overflowed would turn even the rows whose slots are zero into NaN.
@@ -61,35 +63,46 @@ def recorded(
     ledger: Ledger,
     recurrence: Recurrence,
     evaluate: Callable[[Coefficient], Any],
+    devices: tuple[str, ...] = (),
 ) -> tuple[Ledger, Array]:
-    """The ledger after one more step, and whether all rows must first catch up by the old one."""
+    """The ledger after one more step, and whether all rows must first catch up by the old one.
+
+    `evaluate` gives a scalar, or else a value for each class of rows. Along the `devices`, which
+    are axes of a `shard_map`, all ledgers start again together.
+    """
     gains: dict[tuple[int, Feature], Coefficient] = {}
     scalars: dict[Feature, list[Coefficient]] = {}
     for array, terms in enumerate(recurrence):
         if not any(x.kind == MAXIMUM for x in terms):
             gains[array, linear(array)] = -UNIT
         for feature, (term, coefficient) in terms.items():
-            if isinstance(term, RunningMax):
-                scalars[feature] = [term.scale]
-                continue
-            gains[array, feature] = gains.get((array, feature), ZERO) + coefficient
-            if isinstance(term, Quotient):
-                root = term.root
-                factor = [root.v.scale] if isinstance(root.v, RunningMax) else []
-                scalars[feature] = [root.scale, root.inside, term.eps, *factor]
+            if feature.kind != MAXIMUM:
+                gains[array, feature] = gains.get((array, feature), ZERO) + coefficient
+            if inside := scalars_inside(term):
+                scalars[feature] = inside
+
+    def for_each_entry(coefficient: Coefficient) -> Any:
+        value = evaluate(coefficient)
+        return jnp.repeat(value, length_of(basis, ledger)) if jnp.ndim(value) else value
+
     return _recorded(
         basis,
+        devices,
         ledger,
-        {key: evaluate(x) for key, x in gains.items() if x != ZERO},
-        {key: [evaluate(x) for x in own] for key, own in scalars.items()},
+        {key: for_each_entry(x) for key, x in gains.items() if x != ZERO},
+        {key: [for_each_entry(x) for x in own] for key, own in scalars.items()},
     )
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=(0, 1))
 def _recorded(
-    basis: RecurrenceBasis, ledger: Ledger, gains: _Gains, scalars: _Scalars
+    basis: RecurrenceBasis,
+    devices: tuple[str, ...],
+    ledger: Ledger,
+    gains: _Gains,
+    scalars: _Scalars,
 ) -> tuple[Ledger, Array]:
-    length, blank = len(ledger.vectors[0]), blank_entry(basis)
+    length, blank = length_of(basis, ledger), blank_entry(basis)
 
     @jax.jit
     def entered(vectors: Any, age: Array, starts_again: Array) -> Any:
@@ -99,16 +112,27 @@ def _recorded(
             pairs = zip(blank, vectors, strict=True)
             old = {field: jnp.where(starts_again, blank[field], x) for field, x in pairs}
             new, unfit = _advanced(basis, old, gains, scalars)
-            in_use = jnp.arange(length, dtype=jnp.int32) <= age
+            stamps = jnp.arange(len(vectors[0]), dtype=jnp.int32)
+            in_use = stamps <= first_stamps(basis, ledger, lambda: stamps) + age
             return tuple(jnp.where(in_use, new[x], blank[x]) for x in blank), in_use & unfit
 
         return fuse_with_extras(enter, vectors)
 
     _, unfit = entered(ledger.vectors, ledger.age, jnp.array(False))
-    due = (ledger.age + 2 >= length) | unfit.any()
+    due = _for_any_item((ledger.age + 2 >= length) | unfit.any())
+    due = jax.lax.pmax(due, devices) if devices else due
     age = jnp.where(due, 0, ledger.age)
     vectors, _ = entered(ledger.vectors, age, due)
     return Ledger(ledger.stamps, age + 1, vectors), due
+
+
+@jax.custom_batching.custom_vmap
+def _for_any_item(flag: Array) -> Array:
+    """Under `vmap`, one flag for all items. A sweep that only some need would copy every table."""
+    return flag
+
+
+_for_any_item.def_vmap(lambda size, batched, flags: (_for_any_item(flags.any()), False))
 
 
 def _advanced(

@@ -13,9 +13,10 @@ from ..._core.rounding import Seed, round_randomly, round_square
 from ..._native import fuse
 from ..selection import RowSelection
 from ..sharding import side_by_side
+from ..stacks import as_rows, reshaped
 from .basis import RecurrenceBasis
 from .catching_up import caught_up
-from .entries import Ledger
+from .entries import Ledger, first_stamps
 
 _LARGEST_BLOCK = 2**13  # In rows.
 _FEWEST_BLOCKS = 64
@@ -40,8 +41,9 @@ def swept(
     def sweep(offset: Any, parts: list[Array]) -> list[Array]:
         return _swept_part(basis, parts, ledger, due, seed, first_row + offset)
 
-    *new, stamps = side_by_side(sweep, [*arrays, ledger.stamps])
-    return new, stamps
+    rows = [as_rows(x, len(ledger.stamps)) for x in arrays]
+    *rows, stamps = side_by_side(sweep, [*rows, ledger.stamps])
+    return [reshaped(new, old.shape) for new, old in zip(rows, arrays, strict=True)], stamps
 
 
 def _swept_part(
@@ -72,8 +74,10 @@ def _swept_part(
             *arrays, stamps = parts
             rows = caught_up(basis, arrays, ledger._replace(stamps=stamps), selection)
             rows = [rounded(x, arrays[i].dtype, first_row + ids, i) for i, x in enumerate(rows)]
-            is_ahead = selection.take(stamps) > ledger.age
-            return selection.put(parts, [*rows, is_ahead.astype(jnp.int32)], [])
+            old = selection.take(stamps)
+            first = first_stamps(basis, ledger, lambda: old)
+            is_ahead = old > first + ledger.age
+            return selection.put(parts, [*rows, first + is_ahead.astype(jnp.int32)], [])
 
         return fuse(visit, parts)
 

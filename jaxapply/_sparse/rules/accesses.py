@@ -3,9 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,9 +14,11 @@ from ..._core.rows import sums
 from ..._jaxpr import Equation, Var, bind, new_var, shape
 from ..selection import RowSelection
 from ..sharding import on_every_device
-from .rule import PrimitiveRule
+from .rule import PrimitiveRule, has_fixed_sizes
+from .windows import SCATTERS, Windows, as_int32, has_windows
 
-_Mode = lax.GatherScatterMode
+if TYPE_CHECKING:
+    from .moves import Move
 
 
 class Access(ABC):
@@ -71,27 +72,17 @@ class _Indexed(Access):
     """A gather or a scatter, whose `window` moves along the `axes` that its indices name."""
 
     def __init__(self, equation: Equation) -> None:
-        name, params = equation.primitive.name, equation.params
-        super().__init__(equation, is_write=name != "gather")
-        window_axes, dropped, self.axes, batched, _ = params["dimension_numbers"]
-        if self.is_write:
-            sizes = iter(shape(equation.invars[2])[i] for i in window_axes)
-            axes = range(len(shape(self.table)))
-            self.window = tuple(1 if i in dropped + batched else next(sizes) for i in axes)
-        else:
-            self.window = tuple(params["slice_sizes"])
-        self.batch = shape(equation.invars[1])[:-1]
-        self.count = math.prod(self.batch)
+        windows = Windows.of(equation)
+        super().__init__(equation, windows.is_write)
+        self.window, self.axes, self.batch = windows.sizes, windows.axes, windows.batch
+        self.count, self.clamps = math.prod(self.batch), windows.clamps
         self.takes_whole_rows = (
-            name in ("gather", "scatter-add")
+            equation.primitive.name in ("gather", "scatter-add")
             and self.window[1:] == shape(self.table)[1:]
-            and all(i >= len(self.batch) for i in window_axes)
-            and not batched
+            and all(i >= len(self.batch) for i in windows.value_axes)
+            and not windows.batched
         )
-        # Without a check of the bounds, XLA clamps an index to read and drops it to write.
-        is_unchecked = params["mode"] == _Mode.PROMISE_IN_BOUNDS
-        self.clamps = params["mode"] == _Mode.CLIP or (is_unchecked and not self.is_write)
-        is_promised = self.is_write and params["unique_indices"]
+        is_promised = self.is_write and equation.params["unique_indices"]
         self.is_unique = is_promised and self.takes_whole_rows and not self.clamps
 
     def ids(self, operands: Sequence[Any], table: Any) -> Array:
@@ -128,7 +119,7 @@ class _Indexed(Access):
 
     def write(self, rows: Any, places: Any, operands: Sequence[Any], at: RowSelection) -> Array:
         if self.takes_whole_rows:
-            return _with_sums(rows, operands[1], self.batch, places, at, self.table)
+            return with_sums(rows, operands[1], self.batch, places, at, self.table)
         return self._at_places(rows, places, *operands)
 
     def _at_places(self, rows: Array, places: Array, indices: Array, *updates: Array) -> Array:
@@ -138,7 +129,7 @@ class _Indexed(Access):
         return bind(self.equation, rows, indices, *updates, **promises)[0]
 
 
-def _with_sums(
+def with_sums(
     rows: Array, values: Array, batch: tuple[int, ...], places: Any, at: RowSelection, table: Var
 ) -> Array:
     """The selected `rows` of a table, with each of a batch of `values` added at its place."""
@@ -149,14 +140,6 @@ def _with_sums(
         added = sums(jnp.reshape(values, places.shape + shape(table)[1:]), places, at.room)
     added = at.laid_out(at.dealt(added), table.aval)
     return (rows.astype(added.dtype) + added).astype(rows.dtype)
-
-
-def as_int32(indices: Array) -> Array:
-    """Indices of any integer type. One too large for int32 stays out of every table's range."""
-    limits, wanted = jnp.iinfo(indices.dtype), jnp.iinfo(jnp.int32)
-    if limits.max > wanted.max:
-        indices = jnp.clip(indices, max(limits.min, -1), wanted.max)
-    return jnp.asarray(indices, jnp.int32)
 
 
 class _Dynamic(Access):
@@ -211,35 +194,53 @@ class _Static(Access):
         return rows.at[places].set(lax.pad(values, fill, within_rows), unique_indices=True)
 
 
-class Accumulated(Access):
-    """The sum of the gradients of a scan's rounds. Its `operands` are their ids and rows."""
+class AddedRows(Access):
+    """A write whose `operands` stand for what another part of the step computes.
+
+    They are some ids, a row for each, and the `fill`: a row that it adds to all the others too.
+    That is zero, unless a scalar has turned the idle rows of a gradient into NaN.
+    """
 
     takes_whole_rows = True
 
-    def __init__(self, scan: Equation, source: Var, total: Var, rounds: int, each: int) -> None:
-        super().__init__(scan, is_write=True)
-        self.source, self.table = source, total
-        self.count, self._batch = rounds * each, (rounds, each)
-        ids = jax.core.ShapedArray(self._batch, np.dtype(np.int32))
-        rows = jax.core.ShapedArray(self._batch + shape(total)[1:], total.aval.dtype)
-        self.operands = [new_var(ids), new_var(rows)]
+    def __init__(self, equation: Equation, result: Var, count: int) -> None:
+        self.equation, self.is_write, self.table, self.count = equation, True, result, count
+        self.operands = [new_var(result.aval) for _ in range(3)]  # Only their names are used.
+        self.fill = self.operands[2]
 
     def ids(self, operands: Sequence[Any], table: Any) -> Array:
         return operands[0]
 
     def read(self, rows: Array, ids: Array, operands: Sequence[Any]) -> Array:
-        raise TypeError("a sum of gradients is not a lookup")
+        raise TypeError("a sum of rows is not a lookup")
 
     def write(self, rows: Any, places: Any, operands: Sequence[Any], at: RowSelection) -> Array:
-        return _with_sums(rows, operands[1], self._batch, places, at, self.table)
+        ids, values, fill = operands
+        filled = at.laid_out(lax.broadcast(fill, at.ids.shape), self.table.aval)
+        rows = filled if rows is None else rows + filled
+        return with_sums(rows, values, ids.shape, places, at, self.table)
+
+
+class Accumulated(AddedRows):
+    """The sum of the gradients of a scan's rounds, each of which has `each` rows."""
+
+    def __init__(self, scan: Equation, source: Var, total: Var, rounds: int, each: int) -> None:
+        super().__init__(scan, total, rounds * each)
+        self.source = source
+
+
+class Relocated(AddedRows):
+    """The written rows of gradients, after their `moves`."""
+
+    def __init__(self, equation: Equation, moves: Sequence["Move"], count: int) -> None:
+        super().__init__(equation, equation.outvars[0], count)
+        self.moves, self.source = moves, None
 
 
 def _has_fixed_rows(equation: Equation) -> bool:
     """Whether its first operand has rows, its result is not empty, and no size is symbolic."""
-    sizes = [n for x in (*equation.invars, *equation.outvars) for n in shape(x)]
-    if any(map(jax.export.is_symbolic_dim, sizes)):
-        return False
-    return bool(shape(equation.invars[0])) and 0 not in shape(equation.outvars[0])
+    has_rows = bool(shape(equation.invars[0])) and 0 not in shape(equation.outvars[0])
+    return has_rows and has_fixed_sizes(equation)
 
 
 def _if_few(access: Access) -> Access | None:
@@ -248,7 +249,7 @@ def _if_few(access: Access) -> Access | None:
 
 
 def indexed_access(equation: Equation) -> Access | None:
-    if not _has_fixed_rows(equation) or equation.params["mode"] == _Mode.ONE_HOT:
+    if not has_windows(equation):
         return None
     access = _Indexed(equation)
     names_single_rows = 0 in access.axes and access.window[0] == 1
@@ -256,14 +257,12 @@ def indexed_access(equation: Equation) -> Access | None:
 
 
 def dynamic_access(equation: Equation) -> Access | None:
-    return _if_few(_Dynamic(equation)) if _has_fixed_rows(equation) else None
+    return _if_few(_Dynamic(equation)) if has_windows(equation) else None
 
 
 def static_access(equation: Equation) -> Access | None:
     return _if_few(_Static(equation)) if _has_fixed_rows(equation) else None
 
-
-SCATTERS = "scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"
 
 # `slice` and `pad` also work within rows, so their rules are in `shapes`.
 RULES: dict[str, PrimitiveRule] = {

@@ -5,8 +5,8 @@ a result are found by trying its function on some numbers of each kind that its 
 
 These are taken on trust, as the manual says:
 
-- An array that the step looks up is finite in its idle rows. No other stored array is NaN there.
-- Such another array, a slot for example, is not negative if the step takes a root of it.
+- A table and its slots are finite in their idle rows. No other stored array is NaN there.
+- An array that is not looked up is not negative if the step takes a root of it.
 - Arithmetic on stored arrays does not overflow or underflow, unless it is in float16 or narrower.
 - Nothing depends on the sign of a zero.
 
@@ -96,7 +96,7 @@ PRESUMED_FINITE = replace(FINITE, is_presumed=True)
 """The bounds of a traced scalar, or of any other traced value that is the same for all rows."""
 TRUE_OR_FALSE = Bounds.of_kinds(Kind.ZERO | Kind.POSITIVE)
 NOT_NAN = Bounds(~Kind.NAN, under_a_root=~Kind.NAN & ~_BELOW_ZERO)
-"""The bounds of a slot, or of any other stored array that is not looked up."""
+"""The bounds of a stored array that is neither looked up nor renewed by the step."""
 
 
 def of_function(

@@ -5,11 +5,10 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._jaxpr import Equation, Var, dtype
+from ..._jaxpr import Equation, Var, dtype, outside_all_traces
 from ..ledger import formulas
 from ..ledger.coefficients import Coefficient
 from ..ledger.formulas import Formula
@@ -25,7 +24,7 @@ _BoundsRule = Callable[[Equation, Sequence[IdleRows]], Bounds]
 
 def _by_jax(equation: Equation, *scalars: np.ndarray) -> Any:
     """Folds any primitive, at the price of compiling it."""
-    with jax.core.eval_context(), jax.set_mesh(None), jax.debug_nans(False), jax.debug_infs(False):
+    with outside_all_traces():
         return equation.primitive.bind(*scalars, **equation.params)
 
 
@@ -54,6 +53,7 @@ def _elementwise(
         as_tall_as_the_result,
         formula_or_number,
         bounds=bounds_in_its_dtype,
+        is_elementwise=True,
         is_light=True,
         **others,
     )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..._core.indexing import vary_like
-from ..._jaxpr import Equation, Var, shape
+from ..._jaxpr import Equation, Var, shape, unplaced
 from ..ledger import formulas
 from ..ledger.formulas import Formula
 from ..selection import RowSelection
@@ -18,6 +18,7 @@ from .bounds import UNBOUNDED, Bounds
 
 if TYPE_CHECKING:
     from .accesses import Access
+    from .moves import Move
 
 
 class Certainty(IntEnum):
@@ -51,6 +52,16 @@ class IdleRows:
         return self.formula == {}
 
     @property
+    def is_exactly_zero(self) -> bool:
+        return self.is_zero and self.certainty is Certainty.EXACT
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all their elements have one value, or else are NaN where that is a number."""
+        value = formulas.constant(self.formula)
+        return value is not None and (value.traced is None or self.certainty > Certainty.LOOSE)
+
+    @property
     def number(self) -> Any:
         return formulas.number(self.formula)
 
@@ -82,6 +93,11 @@ def bind_on_rows(equation: Equation, operands: Sequence[Any], **changes: Any) ->
     return equation.primitive.bind(*operands, **equation.params | changes)
 
 
+def bind_unplaced(equation: Equation, operands: Sequence[Any], **changes: Any) -> Array:
+    """Like `bind_on_rows`, without any sharding among its parameters, which fits only one rank."""
+    return bind_on_rows(equation, operands, **unplaced(equation), **changes)
+
+
 def as_written(
     equation: Equation, operands: Sequence[Any], selection: RowSelection, **changes: Any
 ) -> Array:
@@ -107,6 +123,9 @@ class PrimitiveRule:
         tells_rows_apart: Whether an equation's result depends on a row's number.
         reduction: How it reduces over all the rows.
         access: The equation as a read or a write of a few rows, if it is one.
+        moves: Where it puts the rows of each operand, if its result is the sum of those rows
+            under other numbers. None if that equation does not.
+        is_elementwise: Whether each element of its result is made of the same one of each operand.
         is_light: Whether it is so cheap that it can wait, and then join the loop that uses it.
         is_copy: Whether its result has the value of its first operand.
     """
@@ -119,6 +138,8 @@ class PrimitiveRule:
     tells_rows_apart: Callable[[Equation], bool] = lambda _: False
     reduction: Reduction | None = None
     access: Callable[[Equation], "Access | None"] = _nothing
+    moves: Callable[[Equation], "Sequence[Move] | None"] = _nothing
+    is_elementwise: bool = False
     is_light: bool = False
     is_copy: bool = False
 
@@ -127,6 +148,12 @@ def is_numeric(var: Var) -> bool:
     """Whether it is an array of numbers or booleans, unlike a random key or a mutable array."""
     is_array = isinstance(var.aval, jax.core.ShapedArray)
     return is_array and any(jnp.issubdtype(var.aval.dtype, x) for x in (jnp.number, jnp.bool_))
+
+
+def has_fixed_sizes(equation: Equation) -> bool:
+    """Whether none of its operands and results has a symbolic size, as under `jax.export`."""
+    sizes = (n for x in (*equation.invars, *equation.outvars) for n in shape(x))
+    return not any(map(jax.export.is_symbolic_dim, sizes))
 
 
 def as_tall_as_the_result(equation: Equation) -> list[int]:

@@ -8,6 +8,7 @@ from jax import Array, lax
 from ..._jaxpr import Equation, dtype, shape
 from ..ledger.formulas import Formula
 from ..selection import RowSelection
+from . import moves
 from .accesses import static_access
 from .rule import (
     IdleRows,
@@ -93,13 +94,15 @@ RULES: dict[str, PrimitiveRule] = {
     ),
     "squeeze": _rearranging(unless_along_rows("dimensions"), is_light=True),
     "rev": _rearranging(unless_along_rows("dimensions")),
-    "concatenate": _rearranging(unless_along_rows("dimension")),
-    "stack": _rearranging(unless_along_rows("axis")),
+    "concatenate": _rearranging(unless_along_rows("dimension"), moves=moves.of_concatenate),
     "transpose": _rearranging(_transpose_by_rows),
     "slice": _rearranging(
-        lambda x: as_tall_as_the_result(x) or None, on_rows=_slice_on_rows, access=static_access
+        lambda x: as_tall_as_the_result(x) or None,
+        on_rows=_slice_on_rows,
+        access=static_access,
+        moves=moves.of_slice,
     ),
-    "pad": _rearranging(_pad_by_rows, access=static_access),
+    "pad": _rearranging(_pad_by_rows, access=static_access, moves=moves.of_pad),
     "iota": PrimitiveRule(
         lambda _: [], on_rows=_iota_on_rows, tells_rows_apart=_counts_rows, is_light=True
     ),

@@ -1,0 +1,161 @@
+"""A table that every device holds, whose gradient goes through `psum` or `pmean`."""
+
+import math
+import re
+from functools import partial
+
+import jax
+import numpy as np
+import optax
+import pytest
+import sharded
+from compiled import as_for_users
+from jax import P
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType
+from steps import BATCHES, HEIGHT, PARAMS, close, in_calls, loss, one_by_one, scanned, strictly
+
+import jaxapply as ja
+
+DEVICES = 3
+ADAGRAD, ADAMW = optax.adagrad(0.1), optax.adamw(0.02, eps=1e-3, weight_decay=0.5)
+STEPS = BATCHES[:6]
+slow = pytest.mark.slow
+
+
+@pytest.fixture(params=[AxisType.Explicit, pytest.param(AxisType.Auto, marks=slow)], ids=str)
+def mesh(request):
+    with jax.set_mesh(mesh := jax.make_mesh((DEVICES,), ("data",), (request.param,))):
+        yield mesh
+
+
+def averaged_gradient(params, ids):
+    return jax.lax.pmean(jax.value_and_grad(loss)(params, ids), "data")
+
+
+def step_of(tx, gradient=averaged_gradient):
+    def step(state, ids):
+        value, grads = gradient(state[0], ids)
+        updates, opt_state = tx.update(grads, state[1], state[0])
+        return (optax.apply_updates(state[0], updates), opt_state), value
+
+    return step
+
+
+def mapped(function, batch=P("data"), **options):  # noqa: B008
+    on_each = jax.shard_map(function, in_specs=(P(), batch), out_specs=P(), **options)
+    is_explicit = lambda: jax.sharding.get_abstract_mesh().explicit_axes  # noqa: E731
+    return lambda x, ids: on_each(x, jax.sharding.reshard(ids, batch) if is_explicit() else ids)
+
+
+def clipped_on_each_device(params, ids):
+    value, grads = jax.value_and_grad(loss)(jax.lax.pcast(params, "data", to="varying"), ids)
+    grads, _ = optax.clip_by_global_norm(1.0).update(grads, ())
+    return jax.lax.psum((value, jax.tree.map(lambda x: x / (1 + ids[0] % 3), grads)), "data")
+
+
+LAYOUTS = {
+    "the step": lambda tx: mapped(step_of(tx)),
+    "the step, unchecked": lambda tx: mapped(step_of(tx), check_vma=False),
+    "the gradient": lambda tx: step_of(tx, mapped(averaged_gradient)),
+    "the loss": lambda tx: step_of(
+        tx, jax.value_and_grad(mapped(lambda *x: jax.lax.pmean(loss(*x), "data")))
+    ),
+    "local clipping": lambda tx: mapped(step_of(tx, clipped_on_each_device)),
+}
+"""Steps that have a `shard_map` around more or less of them."""
+
+
+def first_state(tx):
+    return jax.device_put((PARAMS, tx.init(PARAMS)), P())
+
+
+def assert_replicas_agree(tree):
+    for x in jax.tree.leaves(tree):
+        first, *others = (np.asarray(shard.data) for shard in x.addressable_shards)
+        assert len(others) == DEVICES - 1
+        for other in others:
+            np.testing.assert_array_equal(first, other)
+
+
+def most_exchanged(jitted, *arguments):
+    """The most elements that any collective of the compiled program returns."""
+    text = as_for_users(jitted, *arguments).as_text()
+    results = re.findall(r"= (.*) (?:all-\w+|collective-permute|reduce-scatter)(?:-start)?\(", text)
+    shapes = [x for result in results for x in re.findall(r"\[([\d,]*)\]", result)]
+    return max(math.prod(int(n) for n in x.split(",") if n) for x in shapes)
+
+
+@pytest.mark.parametrize("tx", [pytest.param(ADAGRAD, marks=slow), ADAMW], ids=["adagrad", "adamw"])
+@pytest.mark.parametrize(
+    "layout", [pytest.param(x, marks=[slow] * (x != "the step")) for x in LAYOUTS]
+)
+def test_the_decorator_outside_a_shard_map(mesh, layout, tx):
+    step, state = LAYOUTS[layout](tx), first_state(tx)
+    expected = jax.jit(scanned(step))(state, STEPS)
+    for actual in in_calls(step, state, STEPS), jax.jit(strictly(scanned(step)))(state, STEPS)[0]:
+        close(actual, expected[0], 1e-4)
+        assert_replicas_agree(actual)
+    assert most_exchanged(ja.jit(step, donate_argnums=0), state, STEPS[0]) < 100
+
+
+@pytest.mark.parametrize("tx", [ADAGRAD, pytest.param(ADAMW, marks=slow)], ids=["adagrad", "adamw"])
+@pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=slow)])
+def test_sparse_inside_a_shard_map(mesh, check_vma, tx):
+    run, state = scanned(step_of(tx)), first_state(tx)
+    on_rows, dense = (
+        jax.jit(mapped(x, P(None, "data"), check_vma=check_vma)) for x in (strictly(run), run)
+    )
+    actual = on_rows(state, STEPS)
+    close(actual, dense(state, STEPS), 1e-4)
+    assert_replicas_agree(actual)
+    assert most_exchanged(on_rows, state, STEPS) < 100
+
+
+@pytest.mark.parametrize("tx", [pytest.param(ADAGRAD, marks=slow), ADAMW], ids=["adagrad", "adamw"])
+def test_pmap_inside_and_outside(tx):
+    def pmapped(function, **options):
+        return jax.pmap(function, "data", devices=jax.devices()[:DEVICES], **options)
+
+    state = pmapped(lambda _: (PARAMS, tx.init(PARAMS)))(np.arange(DEVICES))
+    step, batches = step_of(tx), STEPS.reshape(len(STEPS), DEVICES, -1)
+    expected = one_by_one(pmapped(step), state, batches)
+    by_device = batches.swapaxes(0, 1)
+    for actual in (
+        pmapped(strictly(scanned(step)))(state, by_device)[0],
+        jax.jit(strictly(pmapped(scanned(step))))(state, by_device)[0],
+        in_calls(pmapped(step), state, batches),
+    ):
+        close(actual, expected, 1e-4)
+        table = np.asarray(actual[0]["table"])
+        np.testing.assert_array_equal(table[1:], table[:-1])
+    assert most_exchanged(ja.jit(pmapped(step), donate_argnums=0), state, batches[0]) < HEIGHT
+
+
+@slow
+def test_two_processes():
+    sharded.in_two_processes(check_as_one_of_two_processes)
+
+
+def check_as_one_of_two_processes():
+    mesh, batches = jax.make_mesh((4,), ("data",)), STEPS[:, :4]
+
+    def spread(x, spec):
+        x = np.asarray(x)
+        return jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, spec), x.__getitem__)
+
+    def train(jit, tx):
+        step = jax.shard_map(step_of(tx), mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
+        step = jit(step, donate_argnums=0)
+        state = jax.tree.map(lambda x: spread(x, P()), (PARAMS, tx.init(PARAMS)))
+        for ids in batches:
+            state, _ = step(state, spread(ids, P("data")))
+        return state
+
+    for tx in ADAGRAD, ADAMW:
+        actual, expected = train(partial(ja.jit, strict=True), tx), train(jax.jit, tx)
+        close(jax.device_get(actual), jax.device_get(expected), 1e-4)
+        own = np.stack([shard.data for shard in actual[0]["table"].addressable_shards])
+        copies = multihost_utils.process_allgather(own, tiled=True)
+        assert len(copies) == 4
+        np.testing.assert_array_equal(copies[1:], copies[:-1])
