@@ -3,13 +3,15 @@
 import argparse
 import os
 import re
+import warnings
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Otherwise JAX leaves PyTorch little of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # Only the races of data parallelism use both.
 
-from . import ops, report, rows, transforms
+from . import everyday, ops, report, rows, transforms
 from .race import race, settings
 
 # A suite yields the name of each race, and a function that builds its contenders.
@@ -27,6 +29,7 @@ SUITES = {
             rows.compiles,
             rows.sparse,
         ),
+        *(everyday.everyday, everyday.growth, everyday.by_nature),
         ops.eager,
     )
 }
@@ -41,6 +44,7 @@ add("--scale", type=int, default=1, help="shrink the arrays by this factor")
 add("--write", type=Path, metavar="PAGE.md", help="write the tables, and a chart as PAGE.png")
 options = parser.parse_args()
 
+warnings.filterwarnings("ignore", "jit: .* densely")  # Some races are of such steps.
 settings.rounds, settings.scale = options.rounds, options.scale
 
 chosen = {

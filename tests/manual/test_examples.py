@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from PIL import Image
 
 import jaxapply as ja
 
@@ -81,6 +82,21 @@ def test_quickstart(run, capsys):
     assert {"day", "year"} & {*neighbours["month"]}
     assert {"connect", "connection", "connected"} & {*neighbours["socket"]}
     assert "directory" in neighbours["directry"]
+
+
+@pytest.mark.slow
+def test_hash_grid(run, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["hash_grid.py", str(tmp_path / "fit.png")])
+    with optimized():
+        run("hash_grid")
+    output = capsys.readouterr().out
+
+    assert output.count("ms a step") == 2
+    under_jax_jit, under_ja_jit, whole_run = figures("PSNR", output)
+    assert abs(under_jax_jit - under_ja_jit) < 0.05
+    photograph, fit = np.hsplit(np.float32(Image.open(tmp_path / "fit.png")), 2)
+    assert whole_run > 25
+    assert np.abs(photograph - fit).mean() < 10
 
 
 @pytest.mark.slow
