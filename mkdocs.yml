@@ -8,6 +8,7 @@ nav:
   - Large tables:
       - A dense step on rows: rows.md
       - catch-up.md
+      - everyday.md
       - row-optimizers.md
       - recipes.md
       - devices.md
@@ -23,6 +24,7 @@ nav:
       - results/cpu-newest.md
   - reference.md
   - contributing.md
+  - interpreter.md
 exclude_docs: |
   mathml.py
   __pycache__
