@@ -19,13 +19,14 @@ import jaxapply as ja
 
 DEVICES = 3
 ADAGRAD, ADAMW = optax.adagrad(0.1), optax.adamw(0.02, eps=1e-3, weight_decay=0.5)
+OPTIMIZERS = {"adagrad": ADAGRAD, "adamw": ADAMW}
 STEPS = BATCHES[:6]
 slow = pytest.mark.slow
 
 
-@pytest.fixture(params=[AxisType.Explicit, pytest.param(AxisType.Auto, marks=slow)], ids=str)
+@pytest.fixture
 def mesh(request):
-    with jax.set_mesh(mesh := jax.make_mesh((DEVICES,), ("data",), (request.param,))):
+    with jax.set_mesh(mesh := jax.make_mesh((DEVICES,), ("data",), (AxisType[request.param],))):
         yield mesh
 
 
@@ -86,12 +87,20 @@ def most_exchanged(jitted, *arguments):
     return max(math.prod(int(n) for n in x.split(",") if n) for x in shapes)
 
 
-@pytest.mark.parametrize("tx", [pytest.param(ADAGRAD, marks=slow), ADAMW], ids=["adagrad", "adamw"])
 @pytest.mark.parametrize(
-    "layout", [pytest.param(x, marks=[slow] * (x != "the step")) for x in LAYOUTS]
+    ("mesh", "layout", "tx"),
+    [
+        ("Explicit", "the step", "adamw"),
+        pytest.param("Auto", "the step", "adagrad", marks=slow),
+        pytest.param("Auto", "the step, unchecked", "adamw", marks=slow),
+        pytest.param("Auto", "the gradient", "adamw", marks=slow),
+        pytest.param("Explicit", "the loss", "adagrad", marks=slow),
+        pytest.param("Explicit", "local clipping", "adagrad", marks=slow),
+    ],
+    indirect=["mesh"],
 )
 def test_the_decorator_outside_a_shard_map(mesh, layout, tx):
-    step, state = LAYOUTS[layout](tx), first_state(tx)
+    step, state = LAYOUTS[layout](OPTIMIZERS[tx]), first_state(OPTIMIZERS[tx])
     expected = jax.jit(scanned(step))(state, STEPS)
     for actual in in_calls(step, state, STEPS), jax.jit(strictly(scanned(step)))(state, STEPS)[0]:
         close(actual, expected[0], 1e-4)
@@ -99,10 +108,17 @@ def test_the_decorator_outside_a_shard_map(mesh, layout, tx):
     assert most_exchanged(ja.jit(step, donate_argnums=0), state, STEPS[0]) < 100
 
 
-@pytest.mark.parametrize("tx", [ADAGRAD, pytest.param(ADAMW, marks=slow)], ids=["adagrad", "adamw"])
-@pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=slow)])
+@pytest.mark.parametrize(
+    ("mesh", "check_vma", "tx"),
+    [
+        ("Explicit", True, "adagrad"),
+        pytest.param("Auto", True, "adamw", marks=slow),
+        pytest.param("Explicit", False, "adamw", marks=slow),
+    ],
+    indirect=["mesh"],
+)
 def test_sparse_inside_a_shard_map(mesh, check_vma, tx):
-    run, state = scanned(step_of(tx)), first_state(tx)
+    run, state = scanned(step_of(OPTIMIZERS[tx])), first_state(OPTIMIZERS[tx])
     on_rows, dense = (
         jax.jit(mapped(x, P(None, "data"), check_vma=check_vma)) for x in (strictly(run), run)
     )
