@@ -146,6 +146,7 @@ def _only_seen_by_the_analysis(
     """The trained tables that are looked up only after a product, or are given their gradient.
 
     Of the arguments in such a family that the step returns anew, the first is taken for the table.
+    A family that is on rows and has none of those has a frozen table, which is its largest source.
     """
     analysis, top = plan.analysis, plan.analysis.graph.top
     returned = {shape(x) for x in top.outputs if x not in top.inputs}
@@ -158,7 +159,10 @@ def _only_seen_by_the_analysis(
         count = max(sum(x.count for x in accesses) for accesses in kinds)
         if not count or not is_profitable(family.head.aval.size, shape(family.head)[0], count):
             continue
-        sources = {_position(plan, x): x for x in _sources(plan, family) if shape(x) in returned}
+        own = sorted(_sources(plan, family), key=lambda x: -x.aval.size)
+        renewed = [x for x in own if shape(x) in returned]
+        frozen = own[:1] if family in plan.on_rows else []
+        sources = {_position(plan, x): x for x in renewed or frozen}
         if trained := [i for i in sources if i is not None and types[i].shape not in apart]:
             position = min(trained)
             depth = 0 if sources[position] in top.inputs else 1

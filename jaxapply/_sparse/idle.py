@@ -37,6 +37,8 @@ class IdleRowsOf(dict[Var, IdleRows]):
         self._graph, self._in_families, self._keeps_idle_rows = graph, in_families, keeps_idle_rows
         accesses = list(filter(None, map(access_of, graph.equations())))
         self._tables = {graph.origin(x.table) for x in accesses if not x.is_write}
+        projected = [x for x in self._tables if graph.made_by(x) == "dot_general"]
+        self._tables |= {graph.origin(graph.operands(x)[0]) for x in projected}
         self._written = {graph.origin(x.source) for x in accesses if x.is_write and x.source}
 
     def source(self, var: Var, idle: IdleRows | None = None) -> IdleRows:

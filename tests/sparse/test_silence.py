@@ -62,6 +62,9 @@ EVERYDAY = {
     "fields in one array": looking_up(lambda x, i: x[jnp.arange(26)[:, None], i], *FIELDS),
     "a padding row": looking_up(lambda x, i: jnp.concatenate([jnp.zeros((1, WIDTH)), x[1:]])[i]),
     "an ensemble": (jax.vmap(descended), floats(3, ROWS, WIDTH), integers(3, 8)),
+    "a frozen table times a trained matrix": training(
+        lambda w, x, i: jnp.sin((x @ w)[i]), floats(WIDTH, WIDTH), LARGE, EIGHT
+    ),
     "low rank": looking_up(lambda x, i: (x[0] @ x[1])[i], [floats(ROWS, 4), floats(4, WIDTH)]),
     "along the last axis": looking_up(lambda x, i: x[:, i], floats(WIDTH, ROWS)),
 }
