@@ -211,4 +211,5 @@ if not _TYPE_CHECKING:  # Or a type checker would accept every misspelt name.
         """Finds the class that the pickles of 0.2 and 0.3 name, which is not public."""
         if name == "CatchUpState":
             return _upgrade.CatchUpState
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        hint = ". Use `jit`, as the changelog says" * (name in ("catch_up", "settle"))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")

@@ -164,7 +164,7 @@ def _open(
     return known[name.lower()], dict(given)
 
 
-def _family(name: str, module: str, given: Mapping[str, Any]) -> table.Family:
+def _family(name: str, module: str, given: Mapping[str, Any]) -> table.Generation:
     """The generation of Keras that wrote a config. If nothing tells, it is Keras 3."""
     if name not in table.KERAS_2.recipes:
         return table.KERAS_3

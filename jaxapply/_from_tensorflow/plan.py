@@ -41,7 +41,7 @@ class Plan:
     """
 
     op: str
-    family: table.Family
+    family: table.Generation
     recipe: table.Recipe
     settings: Mapping[str, Any]
     decays: Mapping[str, bool] = field(default_factory=dict)

@@ -41,7 +41,7 @@ class Recipe(NamedTuple):
     adjust: Callable[..., Any] = lambda state, **arguments: state
 
 
-class Family(NamedTuple):
+class Generation(NamedTuple):
     """One generation of optimizers.
 
     Attributes:
@@ -202,9 +202,9 @@ _KERAS_2 = _KERAS | {
 CLIPS = "clipnorm", "global_clipnorm", "clipvalue"
 _AVERAGE = "use_ema", "ema_momentum", "ema_overwrite_frequency"
 
-V1 = Family("v1", _V1)
-LEGACY = Family("legacy", _LEGACY, (*CLIPS, "decay"))
-KERAS_2 = Family("Keras 2", _KERAS_2, (*CLIPS, "weight_decay", *_AVERAGE))
-KERAS_3 = Family(
+V1 = Generation("v1", _V1)
+LEGACY = Generation("legacy", _LEGACY, (*CLIPS, "decay"))
+KERAS_2 = Generation("Keras 2", _KERAS_2, (*CLIPS, "weight_decay", *_AVERAGE))
+KERAS_3 = Generation(
     "Keras 3", _KERAS_3, (*KERAS_2.options, "gradient_accumulation_steps", "loss_scale_factor")
 )

@@ -20,7 +20,7 @@ from .._ref.cell import SCOPE, Traced
 from .._ref.variable import Ref
 from .._trees import spread
 from .bindings import Bindings
-from .program import Program, WrongGuess, may_donate
+from .program import RefProgram, WrongGuess, may_donate
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -57,7 +57,7 @@ class _Found(int):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Static:
+class _ByValue:
     """An argument that is part of a key by its value."""
 
     value: Any
@@ -84,8 +84,8 @@ class Function:
     """A function with its traces.
 
     A call's key has its structure and then, for each leaf, None for an array, the type of a `Ref`
-    as a tuple, a `_Static`, or the `id` of an object. Each key has a jitted planner, which computes
-    nothing and names a `Program`. So JAX decides which arrays and settings need a new trace.
+    as a tuple, a `_ByValue`, or the `id` of an object. Each key has a jitted planner, which computes
+    nothing and names a `RefProgram`. So JAX decides which arrays and settings need a new trace.
     """
 
     __slots__ = "__dict__", "__weakref__", "_planners"  # `Bindings` must not search the planners.
@@ -109,11 +109,11 @@ class Function:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._fun(*args, **kwargs)
-        return self._call(Program.run, args, kwargs)
+        return self._call(RefProgram.run, args, kwargs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program, to look at. Its first inputs are the values of the `Ref`s."""
-        return self._call(Program.lower, args, kwargs)
+        return self._call(RefProgram.lower, args, kwargs)
 
     def _call(self, method: Any, args: Any, kwargs: Any, shared: bool = True) -> Any:
         """Finds the program. If `shared`, it serves all `Ref`s with the types of those passed."""
@@ -129,7 +129,7 @@ class Function:
                 passed.append(x._cell)
                 parts.append((x._cell.type, x._cell.sharding))
             else:
-                parts.append(x if type(x) is _Static else _static(x) if _is_value(x) else id(x))
+                parts.append(x if type(x) is _ByValue else _static(x) if _is_value(x) else id(x))
         key = structure, *parts
         planner = self._planners.get(key, ...)
         if planner is ... or (planner and self._is_stale(planner[2], leaves)):
@@ -139,7 +139,7 @@ class Function:
             if (
                 len(programs) == 1
                 and programs[0].is_safe
-                and method is Program.run
+                and method is RefProgram.run
                 and may_donate()
             ):
                 cells = passed + programs[0].captured
@@ -149,7 +149,7 @@ class Function:
                     except WrongGuess:
                         pass
             try:
-                program = programs[(plan if method is Program.run else plan.eval_shape)(*arrays)]
+                program = programs[(plan if method is RefProgram.run else plan.eval_shape)(*arrays)]
             except _NeedsIdentity:
                 if not passed:
                     raise
@@ -185,9 +185,9 @@ class Function:
         alive = {
             id(x): watch(x) for x, part in zip(leaves, parts, strict=True) if type(part) is int
         }
-        programs: list[Program] = []
+        programs: list[RefProgram] = []
         bindings: list[Bindings] = []
-        values = [x if type(y) is _Static else None for x, y in zip(leaves, parts, strict=True)]
+        values = [x if type(y) is _ByValue else None for x, y in zip(leaves, parts, strict=True)]
 
         def plan(*arrays: Any) -> _Found:
             refs = {i: _stand_in(*x) for i, x in enumerate(parts) if type(x) is tuple}
@@ -202,7 +202,7 @@ class Function:
 
             flat.__name__ = getattr(fun, "__name__", "function")
             with Atomic((), at_once=_untraced):
-                program = Program(flat, arrays, [x._cell for x in refs.values()], options)
+                program = RefProgram(flat, arrays, [x._cell for x in refs.values()], options)
             alive.update({id(x): watch(x) for x in (cell.owner() for cell in program.captured)})
             objects = [alive[x]() if type(x) is int else values[i] for i, x in enumerate(parts)]
             # Each program that captures the same cells would have the same bindings.
@@ -226,7 +226,7 @@ def _static(x: Any) -> Any:
     if not _hashable(x):
         raise ValueError(f"function: a static argument must be hashable, got {type(x).__name__}")
     opaque = type(x).__hash__ is object.__hash__ and jax.tree_util.all_leaves([x])
-    return x if opaque else _Static(x, type(x))
+    return x if opaque else _ByValue(x, type(x))
 
 
 @cache

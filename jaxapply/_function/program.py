@@ -66,7 +66,7 @@ def _is_live(cell: Cell) -> bool:
     return type(cell) is not Traced or cell.array is None
 
 
-class Program:
+class RefProgram:
     """One trace of a function. Its cells are those that the call passes, and then `captured`."""
 
     structure: Any

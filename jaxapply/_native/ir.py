@@ -19,7 +19,7 @@ def _operator(instruction: str) -> Callable[["Value", "Value | int"], "Value"]:
 class Value:
     """A register or constant. The operators are for integers, which they take as unsigned."""
 
-    function: "Function"
+    function: "IrFunction"
     element: str
     name: str
     lanes: int | None = None
@@ -114,7 +114,7 @@ class Value:
         self.function.call("void", "llvm.prefetch.p0", self, "i32 0", "i32 3", "i32 1")
 
 
-class Function:
+class IrFunction:
     """A function that returns a null pointer, which XLA takes for success."""
 
     def __init__(self, name: str, *parameters: str) -> None:
@@ -208,7 +208,7 @@ class Function:
                 emit(1, index)
 
 
-def module(*functions: Function) -> str:
+def module(*functions: IrFunction) -> str:
     """The text of `functions`, and the declarations of what else they call."""
     own = {function.name for function in functions}
     called = {name: text for x in functions for name, text in x.declarations.items()}

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from . import abi
-from .ir import Function, Value, module
+from .ir import IrFunction, Value, module
 
 # Helpers may start after the call has returned, so this lives on the heap until its last user goes.
 _Job = abi.struct(
@@ -26,7 +26,7 @@ _registered: set[str] = set()
 _failures: list[str] = []
 
 
-class Frame(Function):
+class Frame(IrFunction):
     """A function whose first parameter is a custom call's frame, which holds the buffers."""
 
     def operand(self, index: int) -> Value:
@@ -160,8 +160,8 @@ def _answer_metadata(f: Frame) -> None:
             f.do("ret ptr null")
 
 
-def _run() -> Function:
-    f = Function("jaxapply_run", "ptr", "ptr", "i64", "i64", "i64")
+def _run() -> IrFunction:
+    f = IrFunction("jaxapply_run", "ptr", "ptr", "i64", "i64", "i64")
     frame, loop, count, grain, _ = f.parameters
     with f.when(count >= grain * 2):
         job = f.call("ptr", "malloc", f.integer(ctypes.sizeof(_Job)))
@@ -172,7 +172,7 @@ def _run() -> Function:
     return f
 
 
-def _share(f: Function, job: Value) -> None:
+def _share(f: IrFunction, job: Value) -> None:
     frame, loop, count, grain, longest = f.parameters
     context, pool = frame.field(abi.CallFrame.ctx).load(), f.variable(f.integer(1))
     _ask(f, frame, "ThreadPool_NumThreads", ctx=context, num_threads=pool)
@@ -193,7 +193,7 @@ def _share(f: Function, job: Value) -> None:
     f.call("ptr", "jaxapply_release", job)
 
 
-def _ask(f: Function, frame: Value, name: str, **arguments: Any) -> Value:
+def _ask(f: IrFunction, frame: Value, name: str, **arguments: Any) -> Value:
     """Calls a function of XLA's API, and returns whether it failed."""
 
     def call(result: str, name: str, **arguments: Any) -> Value:
@@ -214,9 +214,9 @@ def _ask(f: Function, frame: Value, name: str, **arguments: Any) -> Value:
     return failed
 
 
-def _work() -> Function:
+def _work() -> IrFunction:
     """Takes chunks until none is left. Only the holder of a chunk may touch the frame."""
-    f = Function("jaxapply_work", "ptr")
+    f = IrFunction("jaxapply_work", "ptr")
     (job,), next_start = f.parameters, f.local("i64")
     count, chunk = job.field(_Job.count).load("i64"), job.field(_Job.chunk).load("i64")
 
@@ -232,15 +232,15 @@ def _work() -> Function:
     return f
 
 
-def _help() -> Function:
-    f = Function("jaxapply_help", "ptr")
+def _help() -> IrFunction:
+    f = IrFunction("jaxapply_help", "ptr")
     f.call("ptr", "jaxapply_work", *f.parameters)
     f.call("ptr", "jaxapply_release", *f.parameters)
     return f
 
 
-def _release() -> Function:
-    f = Function("jaxapply_release", "ptr")
+def _release() -> IrFunction:
+    f = IrFunction("jaxapply_release", "ptr")
     (job,) = f.parameters
     with f.when(job.field(_Job.users).atomic_add(-1) < 2):
         f.call("void", "free", job)

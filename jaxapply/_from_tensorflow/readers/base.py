@@ -40,7 +40,7 @@ class Reader:
     Where the generations differ, the methods here suit those with named slots: v1 and legacy.
     """
 
-    family: ClassVar[table.Family]
+    family: ClassVar[table.Generation]
 
     def __init__(self, optimizer: Any, name: str, session: Any) -> None:
         self.optimizer, self.name, self.session = optimizer, name, session

@@ -162,7 +162,7 @@ class _Dynamic(Access):
         return rows.at[places].set(written, unique_indices=True)
 
 
-class _Static(Access):
+class _Spaced(Access):
     """Evenly spaced rows, as in `table[3]`, whose gradient is a `pad` with no tall operand."""
 
     def __init__(self, equation: Equation) -> None:
@@ -261,7 +261,7 @@ def dynamic_access(equation: Equation) -> Access | None:
 
 
 def static_access(equation: Equation) -> Access | None:
-    return _if_few(_Static(equation)) if _has_fixed_rows(equation) else None
+    return _if_few(_Spaced(equation)) if _has_fixed_rows(equation) else None
 
 
 # `slice` and `pad` also work within rows, so their rules are in `shapes`.
