@@ -111,7 +111,9 @@ class _Analyser:
 
     def __init__(self, graph: StepGraph, keeps_idle_rows: bool) -> None:
         self._graph, self._keeps_idle_rows = graph, keeps_idle_rows
-        self._unflattened: dict[Var, Var] = {}  # For each tall value, one with an entry a row.
+        # Its keys are the members of all families so far. Each maps to a member whose first axis
+        # counts the table's rows, as its own does not if it has been flattened.
+        self._unflattened: dict[Var, Var] = {}
         self._idle = IdleRowsOf(graph, self._unflattened, keeps_idle_rows)
         self._links: dict[Var, list[Var]] = defaultdict(list)
         self._derived: dict[Var, Access | Equation] = {}
@@ -187,14 +189,15 @@ class _Analyser:
         self._idle[var] = self._idle.source(var, idle)
 
     def _add_derived(
-        self, var: Var, how: Access | Equation, sources: Sequence[Var], idle: IdleRows
+        self, var: Var, how: Access | Equation, members: Sequence[Var], idle: IdleRows
     ) -> None:
+        """Notes a value that is made by rows from these `members`, whose family it joins."""
         self._derived[var], self._idle[var] = how, idle
-        self._unflattened[var] = self._unflattened[sources[0]] if sources else var
+        self._unflattened[var] = self._unflattened[members[0]] if members else var
         own = [how] if isinstance(how, Access) else []
-        inherited = (write for x in sources for write in self._writes[x])
+        inherited = (write for x in members for write in self._writes[x])
         self._writes[var] = tuple(dict.fromkeys([*inherited, *own]))
-        self.join(var, *sources)
+        self.join(var, *members)
         if idle.is_zero and (summands := self._summands_of(var, how)):
             self._summands[var] = summands
 
@@ -214,7 +217,8 @@ class _Analyser:
             found += self._summands.get(part, ())
         return tuple(found) if len(set(found)) == len(found) else None
 
-    def _block(self, variables: Iterable[Var], cause: Cause, equation: Equation) -> None:
+    def _obstruct(self, variables: Iterable[Var], cause: Cause, equation: Equation) -> None:
+        """Notes that the equation needs all the rows of those variables that are in a family."""
         tall = (x for x in variables if x in self._unflattened)
         self._obstacles += [Obstacle(x, cause, equation) for x in tall]
 
@@ -255,14 +259,14 @@ class _Analyser:
             return False
         start = access.source or access.fill
         assert start is not None
-        sources = [start] if start in self._unflattened else []
-        if sources and shape(self._unflattened[start])[0] != access.height:
+        members = [start] if start in self._unflattened else []
+        if members and shape(self._unflattened[start])[0] != access.height:
             return False  # It names entries of a flattened table.
-        if not sources and not access.is_write:
+        if not members and not access.is_write:
             return False
-        self._block(access.operands, Cause.NO_RULE, equation)
+        self._obstruct(access.operands, Cause.NO_RULE, equation)
         if access.is_write:
-            self._add_derived(access.table, access, sources, self._idle[start])
+            self._add_derived(access.table, access, members, self._idle[start])
         else:
             around = (x.parts for x in self._loops if start in x.parts.constants)
             self._lookups[equation] = access
@@ -270,8 +274,11 @@ class _Analyser:
             self._add_source(equation.outvars[0])
         return True
 
-    def _sources(self, operands: Sequence[Var]) -> list[Var] | None:
-        """Those of `operands` that are not independent, if the rows of all correspond."""
+    def _members_among(self, operands: Sequence[Var]) -> list[Var] | None:
+        """Those of `operands` that are in a family, or None if they do not go row by row.
+
+        They do if the others are independent, and the rows of all correspond.
+        """
         tall = [x for x in operands if x not in self._independent]
         if not all(x in self._unflattened for x in tall):
             return None
@@ -291,16 +298,16 @@ class _Analyser:
         if positions is None:
             return False
         operands, height = [equation.invars[i] for i in positions], shape(result)[0]
-        sources = self._sources(operands)
-        if sources == [] and all(shape(x)[0] == height for x in operands):
+        members = self._members_among(operands)
+        if members == [] and all(shape(x)[0] == height for x in operands):
             self._independent.add(result)
             self._idle[result] = self._idle.independent(equation, positions)
-        elif sources and height % shape(self._unflattened[sources[0]])[0] == 0:
-            self._add_derived(result, equation, sources, self._idle.result(equation, positions))
+        elif members and height % shape(self._unflattened[members[0]])[0] == 0:
+            self._add_derived(result, equation, members, self._idle.result(equation, positions))
         else:
             return False
         others = (x for i, x in enumerate(equation.invars) if i not in positions)
-        self._block(others, Cause.NO_RULE, equation)
+        self._obstruct(others, Cause.NO_RULE, equation)
         return True
 
     def _visit_whole(self, equation: Equation) -> None:
@@ -309,26 +316,26 @@ class _Analyser:
         if name == "swap":
             self._stored += [(x, equation) for x in equation.invars if x in self._unflattened]
         elif cause := self._visit_reduction(equation):
-            self._block(equation.invars, cause, equation)
+            self._obstruct(equation.invars, cause, equation)
         for var in equation.outvars:
             self._add_source(var, self._idle.small(equation))
         if name not in ("get", "swap") and self._keeps_idle_rows:
-            self._block(equation.outvars, Cause.NEW_ARRAY, equation)
+            self._obstruct(equation.outvars, Cause.NEW_ARRAY, equation)
 
     def _visit_reduction(self, equation: Equation) -> Cause | None:
         """Notes a reduction that needs only one idle row, or says why the equation is not one."""
         reduction = rule_of(equation).reduction
         if reduction is None or not reduction.applies(equation):
             return Cause.NO_RULE
-        sources = self._sources(equation.invars)
-        if not sources:
+        members = self._members_among(equation.invars)
+        if not members:
             return Cause.NO_RULE
         operands = [self._idle[x] for x in equation.invars]
         if certainty_of(equation, operands) is Certainty.LOOSE:
             seems_constant = any(x.number is not None for x in operands)
             return Cause.MAY_BE_NAN if seems_constant else Cause.NO_RULE
         self._reductions.add(equation)
-        self.join(*sources)
+        self.join(*members)
         return None
 
     def _visit_loop(self, loop: OpenedLoop) -> None:
@@ -336,10 +343,11 @@ class _Analyser:
         self._loops.append(loop)
         self.visit(loop.body)
         self._loops.pop()
-        self._block([*parts.stacked, *parts.test_constants, *loop.tested], Cause.NO_RULE, equation)
+        needed_whole = *parts.stacked, *parts.test_constants, *loop.tested
+        self._obstruct(needed_whole, Cause.NO_RULE, equation)
         for var in loop.stacked_outputs:
             cause = Cause.RETURNS_GRADIENT if self._idle[var].is_zero else Cause.RETURNS_MORE
-            self._block([var], cause, equation)
+            self._obstruct([var], cause, equation)
         for var in equation.outvars[len(loop.carried) :]:
             self._add_source(var)
         for carried in loop.carried:
@@ -351,9 +359,9 @@ class _Analyser:
         if rounds and of_the_sum is not None:
             each = sum(x.count for x in self._writes[carried.new])
             total = Accumulated(loop.equation, carried.start, carried.result, rounds, each)
-            sources = [] if carried.start in self._independent else [carried.start]
+            members = [] if carried.start in self._independent else [carried.start]
             certainty = min(start.certainty, of_the_sum)
-            self._add_derived(carried.result, total, sources, replace(start, certainty=certainty))
+            self._add_derived(carried.result, total, members, replace(start, certainty=certainty))
             self.join(carried.result, carried.old)
             return
         self._add_source(carried.result)
@@ -362,7 +370,7 @@ class _Analyser:
         if carried.old in self._unflattened and carried.new in self._unflattened:
             self.join(carried.old, carried.new)
         else:  # The loop carries it flattened, or makes it anew.
-            self._block([carried.new], Cause.NOT_A_SUM, loop.equation)
+            self._obstruct([carried.new], Cause.NOT_A_SUM, loop.equation)
 
     def _certainty_of_a_sum(self, loop: OpenedLoop, carried: Carried) -> Certainty | None:
         """If the loop only adds gradients to a value, how well the idle rows of those are known."""

@@ -59,7 +59,7 @@ def _finding(
     if not sites and _owns_its_gradients(table, list(visited), passes, plan):
         sites = [x for x in gradients if x not in passes.propagated]
     if not sites:
-        return Finding(table, rows, _catch_up(plan, _families(plan, table)))
+        return Finding(table, rows, _any_catches_up(plan, _families(plan, table)))
     if not _are_few(visits):
         return Finding(table, rows, cause=Cause.COVERED)
     cause, site = _cause(table, visits, gradients, plan) or _unexplained(sites[0])
@@ -135,7 +135,7 @@ def _families(plan: RowPlan, table: Table) -> list[Family]:
     return [x for x in plan.analysis.families() if any(map(is_it, _sources(plan, x)))]
 
 
-def _catch_up(plan: RowPlan, families: Sequence[Family]) -> bool:
+def _any_catches_up(plan: RowPlan, families: Sequence[Family]) -> bool:
     deferred = (x for own in plan.groups.values() for group in own for x in group.arrays)
     return any(plan.analysis.family[x] in families for x in deferred)
 

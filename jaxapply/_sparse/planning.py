@@ -110,9 +110,9 @@ class _Planner:
             loop: self._groups_in(loop) for loop in self._graph.loops.values()
         }
         groups[None] = self._groups_returned()
-        behind = {x for own in groups.values() for group in own.values() for x in group.arrays}
+        in_groups = {x for own in groups.values() for group in own.values() for x in group.arrays}
         for var, taker in self._stored:
-            if self._bases.get(var) in behind:
+            if self._bases.get(var) in in_groups:
                 self._obstacles.append(Obstacle(var, Cause.RETURNS_MORE, taker))
         obstacles = {self._family[x.var]: x for x in reversed(self._obstacles)}
         clans = self._clans()
@@ -179,7 +179,8 @@ class _Planner:
 
         def is_wanted(family: Family) -> bool:
             lookups = analysis.lookups_of(family)
-            if analysis.gradients(family) or any(self._moves(x.table) for x in lookups):
+            looks_up_computed_rows = any(self._has_moving_idle_rows(x.table) for x in lookups)
+            if analysis.gradients(family) or looks_up_computed_rows:
                 return True
             is_a_table = bool(lookups) or self._has_a_zero_gradient(family)
             if family in deferred:
@@ -208,11 +209,11 @@ class _Planner:
         """How many rows of a family a step on rows would compute."""
         analysis = self._analysis
         written = max(sum(x.count for x in self._writes[var]) for var in family.members)
-        computed = (x for x in analysis.lookups_of(family) if self._moves(x.table))
+        computed = (x for x in analysis.lookups_of(family) if self._has_moving_idle_rows(x.table))
         read = sum(x.count * analysis.repeats[x.equation] for x in computed)
         return written if analysis.gradients(family) else max(written, read)
 
-    def _moves(self, var: Var) -> bool:
+    def _has_moving_idle_rows(self, var: Var) -> bool:
         """Whether its idle rows are not simply those of a source."""
         return var in self._analysis.derived and var not in self._bases
 
@@ -221,7 +222,7 @@ class _Planner:
         for var in variables:
             if var in self._family:
                 self._stored.append((var, taker))
-            if self._moves(var):
+            if self._has_moving_idle_rows(var):
                 is_gradient = self._analysis.idle[var].is_zero
                 self._obstacles.append(
                     Obstacle(var, Cause.RETURNS_GRADIENT if is_gradient else cause)
@@ -247,7 +248,7 @@ class _Planner:
             starts_at_zero = all(analysis.idle[loop.carried[i].start].is_zero for i in own.values())
             if starts_at_zero and not analysis.lookups_of(family):
                 self._obstacles += [Obstacle(x, Cause.NOT_A_SUM, loop.equation) for x in own]
-            moves = any(self._moves(results[i]) for i in own.values())
+            moves = any(self._has_moving_idle_rows(results[i]) for i in own.values())
             group = deferred_group(analysis, results, own) if moves else None
             if group:
                 groups[family] = group
@@ -267,7 +268,7 @@ class _Planner:
         unread = {x for x in tall if not self._graph.users(x) and x not in top.outputs}
         groups = {}
         for family, results in by_family.items():
-            if not any(map(self._moves, results.values())):
+            if not any(map(self._has_moving_idle_rows, results.values())):
                 computed = (x for i, x in results.items() if i not in goal.forwarded)
                 self._store(computed, Cause.RETURNS_MORE)
                 continue

@@ -107,7 +107,7 @@ def report_of(
             catches_up=finding.catches_up,
             donated=is_donated,
             cause=cause and cause.text.format(_operation(finding.site)),
-            line=_users_line(finding.site),
+            line=_line_to_blame(finding.site),
             remedy=cause and _remedy(cause, finding.site),
         )
 
@@ -147,7 +147,7 @@ def _failure(step: Interpretation) -> str | None:
 
 def why(cause: Cause, site: Site | None) -> str:
     """The text of a cause, with the operation to blame and the user's line."""
-    line = _users_line(site)
+    line = _line_to_blame(site)
     where = _operation(site) + (f" at {line}" if line else "")
     return cause.text.format(where)
 
@@ -160,7 +160,7 @@ def _remedy(cause: Cause, site: Site | None) -> str:
     return cause.keras_remedy if any(map(is_keras, _lines(site))) else cause.remedy
 
 
-def _users_line(site: Site | None) -> str | None:
+def _line_to_blame(site: Site | None) -> str | None:
     return next((x for x in _lines(site) if not is_library(x)), None)
 
 

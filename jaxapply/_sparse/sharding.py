@@ -58,8 +58,8 @@ def typed_like(x: Array, var: Var) -> Array:
         x = jax.lax.convert_element_type(x, like.dtype)
     if varying := like.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying:
         x = jax.lax.pcast(x, tuple(varying), to="varying")
-    is_explicit = jax.typeof(x).sharding.mesh.explicit_axes and not like.sharding.mesh.empty
-    if is_explicit and x.shape == like.shape:
+    can_reshard = jax.typeof(x).sharding.mesh.explicit_axes and not like.sharding.mesh.empty
+    if can_reshard and x.shape == like.shape:
         with jax.sharding.use_abstract_mesh(like.sharding.mesh):
             return jax.sharding.reshard(x, like.sharding)
     return x
@@ -77,14 +77,14 @@ def side_by_side(function: Callable[..., list[Array]], arrays: list[Array]) -> l
     if count == 1:
         return function(0, arrays)
 
-    def reshaped(x: Array, leading: tuple[int, ...], replaced: int) -> Array:
+    def with_leading(x: Array, leading: tuple[int, ...], replaced: int) -> Array:
         """`x`, with the `leading` sizes in place of so many of its first axes."""
         spec = PartitionSpec(row_axes, *[None] * (len(leading) - 1), *spec_of(x)[replaced:])
         sharding = NamedSharding(mesh, spec) if mesh.explicit_axes else None
         return jax.lax.reshape(x, leading + x.shape[replaced:], out_sharding=sharding)
 
     with jax.sharding.use_abstract_mesh(mesh):
-        firsts = reshaped(jnp.arange(0, height, height // count, jnp.int32), (count,), 1)
-        parts = [reshaped(x, (count, height // count), 1) for x in arrays]
-        joined = [reshaped(x, (height,), 2) for x in jax.vmap(function)(firsts, parts)]
+        firsts = with_leading(jnp.arange(0, height, height // count, jnp.int32), (count,), 1)
+        parts = [with_leading(x, (count, height // count), 1) for x in arrays]
+        joined = [with_leading(x, (height,), 2) for x in jax.vmap(function)(firsts, parts)]
         return [shard_like(new, old) for new, old in zip(joined, arrays, strict=True)]

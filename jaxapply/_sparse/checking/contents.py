@@ -115,7 +115,7 @@ def of_constant(var: Var, value: Any) -> Content:
     return new_table(var)
 
 
-def moved_elements(access: Equation) -> Var:
+def accessed_elements(access: Equation) -> Var:
     """The elements that a lookup reads, or that a write writes."""
     name = access.primitive.name
     if name in LOOKUPS:

@@ -14,8 +14,8 @@ from .contents import (
     Image,
     Site,
     Table,
+    accessed_elements,
     is_free,
-    moved_elements,
     new_table,
     size,
 )
@@ -78,26 +78,26 @@ def _read_whole(use: Use) -> Iterator[Image]:
     """The operands that are a good part of a table, and of which an equation reads most."""
     if use.site.name == "swap" or is_free(use.site.equation):
         return
-    skipped = 1 if _moves_a_few(use.site) else 0
+    skipped = 1 if _accesses_a_few(use.site) else 0
     for var, image in zip(use.variables[skipped:], use.contents[skipped:], strict=True):
         if isinstance(image, Image) and 4 * size(var) >= image.size:
             yield image
 
 
-def _moves_a_few(site: Site) -> bool:
+def _accesses_a_few(site: Site) -> bool:
     """Whether it is a lookup, a write or a slice of at most half of its first operand."""
     equation = site.equation
     if site.name == "slice":
         return 2 * size(equation.outvars[0]) <= size(equation.invars[0])
     is_access = site.name in LOOKUPS or site.name in WRITES
-    return is_access and 2 * size(moved_elements(equation)) <= size(equation.invars[0])
+    return is_access and 2 * size(accessed_elements(equation)) <= size(equation.invars[0])
 
 
 def _makes_a_gradient(use: Use) -> bool:
     """Whether it writes a few elements into a large array that is made of no table."""
     if use.site.name not in WRITES or use.contents[0] is not None:
         return False
-    return new_table(use.variables[0]) is not None and _moves_a_few(use.site)
+    return new_table(use.variables[0]) is not None and _accesses_a_few(use.site)
 
 
 def _returned_twice(results: Sequence[Content]) -> list[Table]:

@@ -10,7 +10,18 @@ from ..._jaxpr import Equation, shape
 from ..obstacles import Cause
 from ..profit import cost_of_visits
 from ..rules import access_of
-from .contents import JOINS, LOOKUPS, PARTS, Image, OneHot, Site, Table, count, moved_elements, size
+from .contents import (
+    JOINS,
+    LOOKUPS,
+    PARTS,
+    Image,
+    OneHot,
+    Site,
+    Table,
+    accessed_elements,
+    count,
+    size,
+)
 from .walking import Use, walked
 
 _ADDITIONS = "scatter-add", "scatter-sub"
@@ -86,7 +97,7 @@ def _by_index(use: Use, image: Image) -> Visit:
     places = 1 if is_a_slice else count(shape(equation.invars[1])[:-1])
     access = access_of(equation)
     rows = access.count if access else places
-    cost = cost_of_visits(rows, size(moved_elements(equation)))
+    cost = cost_of_visits(rows, size(accessed_elements(equation)))
     return _visit(
         use, image, None if _is_symbolic(equation) else rows, cost, _hindrance(use.site, image)
     )

@@ -94,7 +94,10 @@ class Values:
     def missing(
         self, var: Var, operands: Callable[[Var], Iterable[Var]], at: RowSelection | None = None
     ) -> list[Var]:
-        """Those of `var` and the `operands` behind it that are still unknown, earliest first."""
+        """What is still to compute for `var`, by way of its `operands`, earliest first.
+
+        That is the whole values that are unknown, or else those whose rows `at` a selection are.
+        """
 
         def unknown(variables: Iterable[Var]) -> list[Var]:
             if at is None:
@@ -258,8 +261,8 @@ class Values:
         """The selected rows on every device, and zeros for padding, from one visit to each."""
         if var not in self.analysis.derived and var not in self._owed:
             return at.collected(at.take(self.whole(var)))
-        behind = reachable([var], self.row_operands)
-        sources = [x for x in behind if self.derivation(x) is None and shape(x) == shape(var)][:1]
+        made_of = reachable([var], self.row_operands)
+        sources = [x for x in made_of if self.derivation(x) is None and shape(x) == shape(var)][:1]
 
         def visit(tables: list[Array]) -> Array:
             rows = self.fork(zip(sources, tables, strict=True)).rows(var, at)

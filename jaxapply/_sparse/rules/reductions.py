@@ -20,7 +20,7 @@ from .rule import (
     keeps_a_constant,
     keeps_zero,
     shared_bounds,
-    unless_along_rows,
+    unless_first_axis_in,
 )
 
 
@@ -58,7 +58,7 @@ def _extreme(is_largest: bool) -> Callable[[Any], Any]:
 def _picking(applies: Any, neutral: Any, combine: Any) -> PrimitiveRule:
     """The rule of a reduction that gives the same for one element as for many copies of it."""
     return PrimitiveRule(
-        unless_along_rows("axes"),
+        unless_first_axis_in("axes"),
         keeps_a_constant,
         bounds=shared_bounds,
         reduction=Reduction(applies, neutral, _idempotent(combine)),
@@ -99,7 +99,7 @@ def _dot_is_over_rows(equation: Equation) -> bool:
 
 RULES: dict[str, PrimitiveRule] = {
     "reduce_sum": PrimitiveRule(
-        unless_along_rows("axes"),
+        unless_first_axis_in("axes"),
         keeps_zero,
         bounds=_sum_bounds,
         reduction=Reduction(_is_over_rows, lambda _: 0, _sum_with_repeats),
@@ -108,8 +108,8 @@ RULES: dict[str, PrimitiveRule] = {
     "reduce_min": _picking(_is_over_rows, _extreme(is_largest=True), jnp.minimum),
     "reduce_and": _picking(_is_a_test_over_rows, lambda _: True, jnp.logical_and),
     "reduce_or": _picking(_is_a_test_over_rows, lambda _: False, jnp.logical_or),
-    "argmax": PrimitiveRule(unless_along_rows("axes")),
-    "argmin": PrimitiveRule(unless_along_rows("axes")),
+    "argmax": PrimitiveRule(unless_first_axis_in("axes")),
+    "argmin": PrimitiveRule(unless_first_axis_in("axes")),
     "dot_general": PrimitiveRule(
         _dot_by_rows,
         _dot_formula,

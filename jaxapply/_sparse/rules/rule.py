@@ -98,7 +98,7 @@ def bind_unplaced(equation: Equation, operands: Sequence[Any], **changes: Any) -
     return bind_on_rows(equation, operands, **unplaced(equation), **changes)
 
 
-def as_written(
+def bind_on_selection(
     equation: Equation, operands: Sequence[Any], selection: RowSelection, **changes: Any
 ) -> Array:
     """The selected rows of a result, for a primitive whose parameters do not name its height."""
@@ -132,7 +132,7 @@ class PrimitiveRule:
 
     by_rows: Callable[[Equation], list[int] | None] = _nothing
     formula: Callable[[Equation, Sequence[IdleRows]], Formula | None] = _nothing
-    on_rows: Callable[[Equation, Sequence[Any], RowSelection], Array] = as_written
+    on_rows: Callable[[Equation, Sequence[Any], RowSelection], Array] = bind_on_selection
     bounds: Callable[[Equation, Sequence[IdleRows]], Bounds] = lambda *_: UNBOUNDED
     ignores: Callable[[Equation, Sequence[IdleRows]], list[int]] = lambda *_: []
     tells_rows_apart: Callable[[Equation], bool] = lambda _: False
@@ -162,7 +162,7 @@ def as_tall_as_the_result(equation: Equation) -> list[int]:
     return [i for i, x in enumerate(equation.invars) if shape(x)[:1] == height]
 
 
-def unless_along_rows(parameter: str) -> Callable[[Equation], list[int] | None]:
+def unless_first_axis_in(parameter: str) -> Callable[[Equation], list[int] | None]:
     """For `by_rows`: all the operands, unless this parameter names the first axis."""
 
     def by_rows(equation: Equation) -> list[int] | None:

@@ -14,11 +14,11 @@ from .rule import (
     IdleRows,
     PrimitiveRule,
     as_tall_as_the_result,
-    as_written,
+    bind_on_selection,
     keeps_a_constant,
     selected_shape,
     shared_bounds,
-    unless_along_rows,
+    unless_first_axis_in,
 )
 
 
@@ -74,7 +74,7 @@ def _iota_on_rows(equation: Equation, _: Sequence[Any], rows: RowSelection) -> A
 
 def _slice_on_rows(equation: Equation, operands: Sequence[Any], rows: RowSelection) -> Array:
     limits = selected_shape(equation, rows)[0], *equation.params["limit_indices"][1:]
-    return as_written(equation, operands, rows, limit_indices=limits)
+    return bind_on_selection(equation, operands, rows, limit_indices=limits)
 
 
 def _pad_by_rows(equation: Equation) -> list[int] | None:
@@ -92,9 +92,9 @@ RULES: dict[str, PrimitiveRule] = {
     "reshape": _rearranging(
         _reshape_by_rows, _kept_if_in_place, on_rows=_reshape_on_rows, is_light=True
     ),
-    "squeeze": _rearranging(unless_along_rows("dimensions"), is_light=True),
-    "rev": _rearranging(unless_along_rows("dimensions")),
-    "concatenate": _rearranging(unless_along_rows("dimension"), moves=moves.of_concatenate),
+    "squeeze": _rearranging(unless_first_axis_in("dimensions"), is_light=True),
+    "rev": _rearranging(unless_first_axis_in("dimensions")),
+    "concatenate": _rearranging(unless_first_axis_in("dimension"), moves=moves.of_concatenate),
     "transpose": _rearranging(_transpose_by_rows),
     "slice": _rearranging(
         lambda x: as_tall_as_the_result(x) or None,
