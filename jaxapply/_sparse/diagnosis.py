@@ -156,8 +156,7 @@ def _is_a_flag(graph: StepGraph, var: Var) -> bool:
     """Whether it is a traced boolean scalar, as a number and perhaps subtracted from 1."""
 
     def before(x: Var) -> Iterable[Var]:
-        name = graph.maker[x].primitive.name if x in graph.maker else ""
-        is_passed_on = name in ("convert_element_type", "sub", "broadcast_in_dim")
+        is_passed_on = graph.made_by(x) in ("convert_element_type", "sub", "broadcast_in_dim")
         return graph.operands(x) if is_passed_on else ()
 
     return any(not shape(x) and dtype(x) == jnp.bool_ for x in reachable([var], before))

@@ -117,7 +117,7 @@ def _position(plan: RowPlan, source: Var) -> int | None:
     """The position of the argument that a source is, before, in or after its loops."""
     graph = plan.analysis.graph
     origin = graph.origin(source)
-    if origin in graph.maker and graph.maker[origin].primitive.name == "get":
+    if graph.made_by(origin) == "get":
         origin = graph.operands(origin)[0]  # The mutable array that it is read from.
     return graph.top.inputs.index(origin) if origin in graph.top.inputs else None
 

@@ -4,12 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import jax
-
-from ..._jaxpr import Equation, shape
+from ..._jaxpr import shape
 from ..obstacles import Cause
 from ..profit import cost_of_visits
 from ..rules import access_of
+from ..rules.rule import has_fixed_sizes
 from .contents import (
     JOINS,
     LOOKUPS,
@@ -98,9 +97,8 @@ def _by_index(use: Use, image: Image) -> Visit:
     access = access_of(equation)
     rows = access.count if access else places
     cost = cost_of_visits(rows, size(accessed_elements(equation)))
-    return _visit(
-        use, image, None if _is_symbolic(equation) else rows, cost, _hindrance(use.site, image)
-    )
+    known_rows = rows if has_fixed_sizes(equation) else None
+    return _visit(use, image, known_rows, cost, _hindrance(use.site, image))
 
 
 def _picked_by_a_product(use: Use, image: Image) -> tuple[int, int] | None:
@@ -119,9 +117,10 @@ def _picked_by_a_product(use: Use, image: Image) -> tuple[int, int] | None:
     else:
         is_a_mask = size(equation.outvars[0]) <= size(table)
         picks = classes in shape(table) and not is_a_mask
-    return (
-        (size(one_hot) // count([classes]), count([classes])) if picks and size(one_hot) else None
-    )
+    if not picks or not size(one_hot):
+        return None
+    height = count([classes])
+    return size(one_hot) // height, height
 
 
 def _visit(use: Use, image: Image, rows: int | None, cost: int, hindrance: _Hindrance) -> Visit:
@@ -137,14 +136,9 @@ def _visit(use: Use, image: Image, rows: int | None, cost: int, hindrance: _Hind
     )
 
 
-def _is_symbolic(equation: Equation) -> bool:
-    sizes = (n for x in (*equation.invars, *equation.outvars) for n in shape(x))
-    return any(map(jax.export.is_symbolic_dim, sizes))
-
-
 def _hindrance(site: Site, image: Image) -> _Hindrance:
     """What is unusual about an access, if anything."""
-    if _is_symbolic(site.equation):
+    if not has_fixed_sizes(site.equation):
         return Cause.SYMBOLIC, site
     if image.moved_by:
         if image.moved_by.name == "broadcast_in_dim":

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,11 +14,9 @@ from ..._core.rows import sums
 from ..._jaxpr import Equation, Var, bind, new_var, shape
 from ..selection import RowSelection
 from ..sharding import on_every_device
-from .rule import PrimitiveRule, has_fixed_sizes
+from .moves import Move, sliced_rows
+from .rule import PrimitiveRule, has_fixed_rows
 from .windows import SCATTERS, Windows, as_int32, has_windows
-
-if TYPE_CHECKING:
-    from .moves import Move
 
 
 class Access(ABC):
@@ -103,7 +101,7 @@ class _Indexed(Access):
             and self.takes_whole_rows
             and (self.height, self.axes) == (write.height, write.axes)
             and write.operands[0] is self.operands[0]
-            and self.clamps >= write.clamps
+            and (self.clamps or not write.clamps)
         )
 
     def read(self, rows: Array, ids: Array, operands: Sequence[Any]) -> Array:
@@ -166,16 +164,14 @@ class _Spaced(Access):
     """Evenly spaced rows, as in `table[3]`, whose gradient is a `pad` with no tall operand."""
 
     def __init__(self, equation: Equation) -> None:
-        params = equation.params
         super().__init__(equation, is_write=equation.primitive.name == "pad")
         if self.is_write:
             self.source, self.operands, self.fill = None, equation.invars, equation.invars[1]
-            low, high, gap = params["padding_config"][0]
+            low, high, gap = equation.params["padding_config"][0]
             crops = min(low, high) < 0
             self.range = range(0) if crops else range(low, self.height - high, gap + 1)
         else:
-            stride = (params["strides"] or (1,))[0]
-            self.range = range(params["start_indices"][0], params["limit_indices"][0], stride)
+            self.range = sliced_rows(equation)
         self.count = len(self.range)
 
     def ids(self, operands: Sequence[Any], table: Any) -> Array:
@@ -232,15 +228,9 @@ class Accumulated(AddedRows):
 class Relocated(AddedRows):
     """The written rows of gradients, after their `moves`."""
 
-    def __init__(self, equation: Equation, moves: Sequence["Move"], count: int) -> None:
+    def __init__(self, equation: Equation, moves: Sequence[Move], count: int) -> None:
         super().__init__(equation, equation.outvars[0], count)
         self.moves, self.source = moves, None
-
-
-def _has_fixed_rows(equation: Equation) -> bool:
-    """Whether its first operand has rows, its result is not empty, and no size is symbolic."""
-    has_rows = bool(shape(equation.invars[0])) and 0 not in shape(equation.outvars[0])
-    return has_rows and has_fixed_sizes(equation)
 
 
 def _if_few(access: Access) -> Access | None:
@@ -261,7 +251,7 @@ def dynamic_access(equation: Equation) -> Access | None:
 
 
 def static_access(equation: Equation) -> Access | None:
-    return _if_few(_Spaced(equation)) if _has_fixed_rows(equation) else None
+    return _if_few(_Spaced(equation)) if has_fixed_rows(equation) else None
 
 
 # `slice` and `pad` also work within rows, so their rules are in `shapes`.

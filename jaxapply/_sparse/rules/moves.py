@@ -60,13 +60,18 @@ def _keeps_rows_whole(equation: Equation) -> bool:
     return has_fixed_sizes(equation) and operand[1:] == result[1:] and operand[:1] != result[:1]
 
 
+def sliced_rows(equation: Equation) -> range:
+    """The rows that a `slice` takes of its operand."""
+    params = equation.params
+    stride = (params["strides"] or (1,))[0]
+    return range(params["start_indices"][0], params["limit_indices"][0], stride)
+
+
 def of_slice(equation: Equation) -> list[Placement] | None:
-    params, (operand,) = equation.params, equation.invars
     if not _keeps_rows_whole(equation):
         return None
-    stride = (params["strides"] or (1,))[0]
-    taken = range(params["start_indices"][0], params["limit_indices"][0], stride)
-    return [Placement(operand, taken, range(len(taken)))]
+    taken = sliced_rows(equation)
+    return [Placement(equation.invars[0], taken, range(len(taken)))]
 
 
 def of_pad(equation: Equation) -> list[Placement] | None:

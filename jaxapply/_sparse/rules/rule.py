@@ -156,6 +156,12 @@ def has_fixed_sizes(equation: Equation) -> bool:
     return not any(map(jax.export.is_symbolic_dim, sizes))
 
 
+def has_fixed_rows(equation: Equation) -> bool:
+    """Whether its first operand has rows, its result is not empty, and no size is symbolic."""
+    has_rows = bool(shape(equation.invars[0])) and 0 not in shape(equation.outvars[0])
+    return has_rows and has_fixed_sizes(equation)
+
+
 def as_tall_as_the_result(equation: Equation) -> list[int]:
     """For `by_rows`: the operands that are not broadcast along the first axis."""
     height = shape(equation.outvars[0])[:1]

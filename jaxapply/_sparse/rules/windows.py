@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._jaxpr import Equation, Var, shape
-from .rule import has_fixed_sizes
+from .rule import has_fixed_rows
 
 _Mode = lax.GatherScatterMode
 
@@ -21,8 +21,7 @@ def has_windows(equation: Equation) -> bool:
     """Whether `Windows` can describe it: a gather, a scatter or a dynamic slice of some rows."""
     if equation.primitive.name not in ("gather", *SCATTERS, *_DYNAMIC):
         return False
-    has_rows = bool(shape(equation.invars[0])) and 0 not in shape(equation.outvars[0])
-    return has_rows and has_fixed_sizes(equation) and equation.params.get("mode") != _Mode.ONE_HOT
+    return has_fixed_rows(equation) and equation.params.get("mode") != _Mode.ONE_HOT
 
 
 @dataclass(frozen=True)
