@@ -153,6 +153,7 @@ class _Analyser:
         )
 
     def _head(self, members: list[Var]) -> Var:
+        """The largest member that is not flattened. Of equals, one on explicit axes comes first."""
         tables = [self._unflattened[x] for x in members]
         pairs = zip(members, tables, strict=True)
         split = [x for x, table in pairs if is_explicit(x) and shape(x) == shape(table)]
@@ -202,6 +203,7 @@ class _Analyser:
             self._summands[var] = summands
 
     def _summands_of(self, var: Var, how: Access | Equation) -> tuple[Access, ...] | None:
+        """The writes whose whole rows add up to a gradient, or None if there is more to it."""
         if isinstance(how, Access):
             adds = how.takes_whole_rows
             parts, found = [how.source] if how.source else [], [how]
@@ -354,6 +356,7 @@ class _Analyser:
             self._visit_carried(loop, carried)
 
     def _visit_carried(self, loop: OpenedLoop, carried: Carried) -> None:
+        """Notes a loop's result: as one write if it only adds up gradients, or else as a source."""
         start, rounds = self._idle[carried.start], loop.parts.rounds
         of_the_sum = self._certainty_of_a_sum(loop, carried) if start.is_zero else None
         if rounds and of_the_sum is not None:

@@ -167,7 +167,16 @@ def _only_seen_by_the_analysis(
             position = min(trained)
             depth = 0 if sources[position] in top.inputs else 1
             table = Table(position, types[position].shape, types[position].dtype)
-            found[table] = [Visit(False, count, 0, depth, None, None)]
+            found[table] = [
+                Visit(
+                    is_lookup=False,
+                    rows=count,
+                    share=0,
+                    depth=depth,
+                    hindrance=None,
+                    enclosure=None,
+                )
+            ]
     return found
 
 

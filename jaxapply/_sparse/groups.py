@@ -74,6 +74,7 @@ def _classes(analysis: RowAnalysis, recurrence: Recurrence, table: Var) -> RowCl
         return var in graph.maker and blocks.name_of(graph.maker[var]) == blocks.REPEAT
 
     def is_a_key(var: Var) -> bool:
+        """Whether it is known before the step runs which of its rows are equal."""
         return is_repeated(var) or graph.is_static(var)
 
     def made_of(var: Var) -> list[Var]:

@@ -15,6 +15,7 @@ from .rules.bounds import FINITE, NOT_NAN, PRESUMED_FINITE, UNBOUNDED, Bounds
 from .rules.rule import Certainty, IdleRows, is_numeric
 
 ADDITIONS = "add", "add_any", "scatter-add", "convert_element_type"
+"""The primitives that keep all of each operand in their result. A cast is a sum of one."""
 _PLAIN = *ADDITIONS, "sub", "broadcast_in_dim", "reshape", "squeeze"
 _MOST_MASK_VALUES = 8
 
@@ -79,8 +80,9 @@ class IdleRowsOf(dict[Var, IdleRows]):
         if not self._graph.is_tall(constant) or constant in self._tables | self._written:
             return None
         rows = np.asarray(self._graph.constants[constant]).reshape(shape(constant)[0], -1)
-        if not (rows[:64] == rows[:64, :1]).all() or not (rows == rows[:, :1]).all():
-            return None
+        for some in rows[:64], rows:  # The first few rule out most arrays without a pass.
+            if not (some == some[:, :1]).all():
+                return None
         if not 1 < len(np.unique(rows[:, 0])) <= _MOST_MASK_VALUES:
             return None
         return IdleRows(_itself(constant), Certainty.LOOSE, Bounds.of_values(rows[:, 0]))
@@ -161,4 +163,5 @@ def certainty_of(equation: Equation, operands: Sequence[IdleRows]) -> Certainty:
 
 
 def _tests_for_nan(equation: Equation) -> bool:
+    """Whether it is `isfinite(x)` or `x != x`."""
     return equation.primitive.name in ("is_finite", "ne") and len(set(equation.invars)) == 1

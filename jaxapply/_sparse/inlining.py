@@ -123,6 +123,7 @@ class _Inliner:
 
 
 def _tested(parts: LoopParts[Var], olds: list[Var]) -> list[Var]:
+    """Those of the carried values that the condition of a `while_loop` reads."""
     if parts.test is None:
         return []
     test = opened(parts.test)[0]

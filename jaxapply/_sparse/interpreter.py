@@ -158,6 +158,7 @@ def _built(
         passes = passes_in(without_hijax(program), len(types))
         return findings_of(visited, passes, schedule.for_advice, types)
 
+    # With nothing on rows, a new program can gain only by a rewrite that spares a pass.
     as_written = None if schedule.has_rows else Interpretation(jaxpr, findings=findings(jaxpr))
     if as_written and not (schedule.is_rewritten and as_written.dense_tables):
         return as_written

@@ -114,11 +114,8 @@ class _Planner:
         for var, taker in self._stored:
             if self._bases.get(var) in in_groups:
                 self._obstacles.append(Obstacle(var, Cause.RETURNS_MORE, taker))
-        obstacles = {self._family[x.var]: x for x in reversed(self._obstacles)}
         clans = self._clans()
-        for clan in clans:
-            if shared := next((obstacles[x] for x in clan if x in obstacles), None):
-                obstacles = dict.fromkeys(clan, shared) | obstacles
+        obstacles = self._first_obstacles(clans)
 
         bags = {total: x for x in analysis.lookups if (total := total_of(self._graph, x))}
         # The dense step would store a bag's rows and their gradient, however small its table is.
@@ -147,6 +144,14 @@ class _Planner:
             bags={total: lookup for total, lookup in bags.items() if is_fused(total, lookup)},
         )
 
+    def _first_obstacles(self, clans: Iterable[list[Family]]) -> dict[Family, Obstacle]:
+        """The first thing in the way of each family, or else of another in its clan."""
+        obstacles = {self._family[x.var]: x for x in reversed(self._obstacles)}
+        for clan in clans:
+            if shared := next((obstacles[x] for x in clan if x in obstacles), None):
+                obstacles = dict.fromkeys(clan, shared) | obstacles
+        return obstacles
+
     def _clans(self) -> list[list[Family]]:
         """The sets of families between which a gradient moves. All or none of each are on rows."""
         links: dict[Family, list[Family]] = defaultdict(list)
@@ -162,6 +167,7 @@ class _Planner:
         return [clan for family, clan in clans.items() if family is clan[0]]
 
     def _keep_only_written_rows(self) -> None:
+        """Makes each result replace just the written rows of its argument, as `by_hand` asks."""
         top = self._graph.top
         for old, new in zip(top.inputs, top.outputs, strict=False):
             if new in self._analysis.derived and shape(new) == shape(old):

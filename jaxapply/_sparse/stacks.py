@@ -18,7 +18,8 @@ def with_height(sizes: Shape, height: int) -> Shape:
     """The shape that has the same elements in so many rows, and keeps the last axes as they are."""
     depth = next(k for k in range(1, len(sizes) + 1) if math.prod(sizes[:k]) % height == 0)
     rest = math.prod(sizes[:depth]) // height
-    return height, *[rest] * (rest > 1), *sizes[depth:]
+    row = (rest, *sizes[depth:]) if rest > 1 else sizes[depth:]
+    return height, *row
 
 
 def reshaped(x: Array, sizes: Sequence[int]) -> Array:

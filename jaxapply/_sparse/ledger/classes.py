@@ -47,8 +47,10 @@ class RowClasses:
         labels = np.zeros(len(starts), np.int64)
         for key in keys:
             _, own = np.unique(key.at(starts), return_inverse=True)
-            _, first, labels = np.unique(labels * len(starts) + own, True, True)
-            labels = np.argsort(np.argsort(first))[labels]
+            pairs = labels * len(starts) + own
+            _, first, labels = np.unique(pairs, return_index=True, return_inverse=True)
+            by_appearance = np.argsort(np.argsort(first))
+            labels = by_appearance[labels]
         return RowClasses(height, *(x.astype(np.int32).tobytes() for x in (starts, labels)))
 
     def repeated(self, times: int) -> "RowClasses":

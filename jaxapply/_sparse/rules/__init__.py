@@ -1,10 +1,10 @@
 """What each primitive does to rows: one `PrimitiveRule` for each, by the primitive's name.
 
-rule          the record, and what is known of a value's idle rows
+rule          the record, the usual values of its fields, and what is known of idle rows
 bounds        how far idle rows are from NaN, which says whether `0 * x` and `0 / x` are zero
 elementwise   the primitives that work on each element alone
 shapes        those that rearrange the elements within a row
-reductions    those that reduce along a row, or over all the rows
+reductions    those that combine the elements within a row, or over all the rows
 accesses      those that read or write a few rows, with `windows`
 moves         those that give rows other numbers, or add up the rows of several devices
 blocks        our own calls, for a table that is several tables one after another

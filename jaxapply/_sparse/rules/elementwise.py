@@ -361,6 +361,8 @@ RULES: dict[str, PrimitiveRule] = {
     "round": _shaped_like(np.trunc),
 }
 
+# The primitives that need only their name here: those that return their operand, those whose
+# namesake in NumPy gives their constants and bounds, and those of whose bounds nothing is claimed.
 _COPIES = "copy stop_gradient name reshard sharding_constraint pvary"
 _IN_NUMPY = "abs square real imag conj floor ceil log log1p"
 _OTHERS = """

@@ -1,4 +1,4 @@
-"""The rules of the primitives that reduce along each row, or over all the rows."""
+"""The rules of the primitives that combine the elements within each row, or over all the rows."""
 
 import math
 from collections.abc import Callable, Sequence

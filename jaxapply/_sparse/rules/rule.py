@@ -169,7 +169,7 @@ def as_tall_as_the_result(equation: Equation) -> list[int]:
 
 
 def unless_first_axis_in(parameter: str) -> Callable[[Equation], list[int] | None]:
-    """For `by_rows`: all the operands, unless this parameter names the first axis."""
+    """For `by_rows`: all the operands, unless this parameter is or has the first axis."""
 
     def by_rows(equation: Equation) -> list[int] | None:
         axes = jax.tree.leaves(equation.params[parameter])

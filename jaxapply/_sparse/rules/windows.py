@@ -57,7 +57,17 @@ class Windows:
         if name in _DYNAMIC:
             values, *starts = others if is_write else [*equation.outvars, *others]
             axes = tuple(every_axis)
-            return Windows(is_write, shape(values), (), starts, axes, {}, values, axes, True)
+            return Windows(
+                is_write=is_write,
+                sizes=shape(values),
+                batch=(),
+                indices=starts,
+                axes=axes,
+                batched={},
+                values=values,
+                value_axes=axes,
+                clamps=True,
+            )
         value_axes, dropped, axes, batched, batch_axes = params["dimension_numbers"]
         values = others[1] if is_write else equation.outvars[0]
         kept = iter(shape(values)[i] for i in value_axes)
@@ -87,7 +97,8 @@ class Windows:
         """From the values of the `indices`, where each window starts along each axis."""
         given = [as_int32(jnp.asarray(x)) for x in indices]
         if shape(self.indices[0]):
-            given = [lax.index_in_dim(given[0], i, -1, False) for i in range(len(self.axes))]
+            columns = range(len(self.axes))
+            given = [lax.index_in_dim(given[0], i, axis=-1, keepdims=False) for i in columns]
         starts = dict(zip(self.axes, given, strict=True))
         for axis, batch_axis in self.batched.items():
             starts[axis] = lax.broadcasted_iota(jnp.int32, self.batch, batch_axis)
