@@ -1,5 +1,7 @@
 """Runs a dense training step on the rows that it uses, by interpreting its jaxpr.
 
+`docs/interpreter.md` follows one step through the stages, and defines the terms.
+
 `interpreter` takes a step through these stages, of which `schedule` strings together those up to
 the plan. Each takes one value and returns another.
 
