@@ -84,8 +84,9 @@ class Function:
     """A function with its traces.
 
     A call's key has its structure and then, for each leaf, None for an array, the type of a `Ref`
-    as a tuple, a `_ByValue`, or the `id` of an object. Each key has a jitted planner, which computes
-    nothing and names a `RefProgram`. So JAX decides which arrays and settings need a new trace.
+    as a tuple, a `_ByValue`, or the `id` of an object. Each key has a jitted planner, which
+    computes nothing and names a `RefProgram`. So JAX decides which arrays and settings need a new
+    trace.
     """
 
     __slots__ = "__dict__", "__weakref__", "_planners"  # `Bindings` must not search the planners.

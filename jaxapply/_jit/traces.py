@@ -213,7 +213,7 @@ class Trace:
             goal = replace(goal, behind={i: heights[i] for i in positions})
             interpretation = interpret(self.step.jaxpr, goal, types)
             reader = CompiledStep(self.step, interpretation, positions)
-            is_worse = interpretation.dense_tables > self._plain.interpretation.dense_tables
+            is_worse = interpretation.needless_passes > self._plain.interpretation.needless_passes
             self._readers[key] = self._plain if interpretation.failure or is_worse else reader
         return self._readers[key]
 

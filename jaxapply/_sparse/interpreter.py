@@ -49,7 +49,7 @@ class Interpretation:
     failure: Exception | None = None
 
     @property
-    def dense_tables(self) -> int:
+    def needless_passes(self) -> int:
         """How many tables cost a pass that they need not."""
         return sum(x.is_needlessly_dense for x in self.findings)
 
@@ -115,10 +115,10 @@ def _interpreted(jaxpr: Any, goal: Goal, behind: Mapping[int, Behind]) -> Interp
         return run_schedule(schedule, arguments, result_shapes, ledgers, behind)
 
     step = _built(jaxpr, visited, schedule, schedule.groups(), run, behind)
-    if not step.dense_tables or goal.behind or not (mapped := per_device(jaxpr)):
+    if not step.needless_passes or goal.behind or not (mapped := per_device(jaxpr)):
         return step
     on_devices = _interpreted_on_devices(jaxpr, visited, goal, mapped)
-    is_better = on_devices.dense_tables < step.dense_tables
+    is_better = on_devices.needless_passes < step.needless_passes
     # If both run as they were written, the one that sees inside the `shard_map` says better why.
     return on_devices if is_better or step.structure is on_devices.structure is None else step
 
@@ -160,7 +160,7 @@ def _built(
 
     # With nothing on rows, a new program can gain only by a rewrite that spares a pass.
     as_written = None if schedule.has_rows else Interpretation(jaxpr, findings=findings(jaxpr))
-    if as_written and not (schedule.is_rewritten and as_written.dense_tables):
+    if as_written and not (schedule.is_rewritten and as_written.needless_passes):
         return as_written
     structures = []
 
@@ -173,7 +173,9 @@ def _built(
     with jax.disable_jit(False):
         program = jax.make_jaxpr(flat)(types, ledgers, behind)
     built = Interpretation(program, structures[0], findings(program), groups, schedule.in_place())
-    return as_written if as_written and built.dense_tables >= as_written.dense_tables else built
+    return (
+        as_written if as_written and built.needless_passes >= as_written.needless_passes else built
+    )
 
 
 def _as_written(jaxpr: Any, error: Exception) -> Interpretation:
