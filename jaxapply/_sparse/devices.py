@@ -36,6 +36,8 @@ from .sharding import is_split
 
 T = TypeVar("T")
 WHOLE = PartitionSpec()
+_LOGS = "debug_callback", "debug_print"
+_NOT_TO_REPEAT = "shard_map", "io_callback", *_LOGS
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def first_axes(spec: PartitionSpec) -> tuple[str, ...]:
 
 
 class _UnfitError(Exception):
-    """The devices would have to send each other a large array that the step keeps split."""
+    """The step has something that cannot run on each device alike, such as a large split array."""
 
 
 def per_device(jaxpr: Any) -> PerDevice | None:
@@ -224,10 +226,16 @@ def _on_each_device(equation: Equation, operands: list[Any]) -> Sequence[Any]:
         return lax.switch(operands[0], branches, *operands[1:])
     if body(equation) is not None:  # Our own rounding, which the analysis knows by its name.
         return jax.jit(rounding.named(partial(_run_whole, body(equation))))(*operands)
-    if any(x.primitive.name == "shard_map" for x in nested([equation])):
+    if name in _LOGS and not equation.params.get("partitioned"):
+        return _on_the_first_device(equation, operands)
+    if any(x.primitive.name in _NOT_TO_REPEAT for x in nested([equation])):
         raise _UnfitError
-    return (
-        operands
-        if rule_of(equation).is_copy and shape(equation.outvars[0]) == shape(equation.invars[0])
-        else bind_anywhere(equation, *operands)
-    )
+    if rule_of(equation).is_copy and shape(equation.outvars[0]) == shape(equation.invars[0]):
+        return operands
+    return bind_anywhere(equation, *operands)
+
+
+def _on_the_first_device(log: Equation, operands: list[Any]) -> Sequence[Any]:
+    """Prints or calls back once for the whole mesh, as the step did."""
+    device = lax.axis_index(jax.sharding.get_abstract_mesh().manual_axes)
+    return lax.cond(device == 0, lambda: bind_anywhere(log, *operands), list)

@@ -15,6 +15,7 @@ from .._jaxpr import (
     Var,
     body,
     evaluate,
+    is_differentiated,
     jaxpr_of,
     loop_parts,
     nested,
@@ -88,9 +89,7 @@ class _Inliner:
         if name == "optimization_barrier" and self._any_is_tall(operands):
             return jaxpr_of(self._barrier, operands)
         if name == "cond":
-            is_cheap = all(map(_is_cheap, nested([equation])))
-            hides_a_table = self._any_is_tall(touched if is_cheap else equation.outvars)
-            return _both_ways(equation) if hides_a_table else None
+            return _both_ways(equation) if self._hides_a_table(equation) else None
         inner = body(equation)
         if inner is None or params.get("kind", "fuse") != "fuse":
             return None
@@ -104,6 +103,18 @@ class _Inliner:
             return inner
         is_light = name == "jit" and all(rule_of(x).is_light for x in opened(inner)[0].eqns)
         return inner if is_light else None
+
+    def _hides_a_table(self, cond: Equation) -> bool:
+        """Whether a `cond` is worth computing both ways, for the sake of a table inside it."""
+        if self._any_is_tall(cond.outvars):
+            return True
+        if not self._any_is_tall(cond.invars):
+            return False
+        inside = list(nested([cond]))
+        looked_up = (x.invars[0] for x in inside if x.primitive.name in ("gather", "dynamic_slice"))
+        # The `cond` of such a lookup's gradient has a tall result, and goes both ways in any case.
+        trains_a_table = is_differentiated(cond) and self._any_is_tall(looked_up)
+        return trains_a_table or all(map(_is_cheap, inside))
 
     def _barrier(self, *operands: Array) -> list[Array]:
         """An `optimization_barrier` that tall values go around, since they may never be built."""

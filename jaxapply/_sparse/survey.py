@@ -28,7 +28,7 @@ _LONGEST_ROW = 2**10
 _SHORT_ROW = 2**5
 """Such a row is visited whole, even by a lookup that takes only part of it."""
 _RESHAPES = "reshape", "squeeze", "broadcast_in_dim"
-_REGROUPINGS = "slice", "pad", "concatenate", "split", "stack", "unstack"
+_REGROUPINGS = "slice", "pad", "concatenate", "split"
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,14 @@ def _linked(equation: Equation) -> list[tuple[Shape, Shape]]:
     if name in _RESHAPES:
         return [(x, y) for x, y in pairs if math.prod(x) == math.prod(y)]
     if name in _REGROUPINGS:
-        return [(x, y) for x, y in pairs if x[1:] in (y, y[1:]) or x == y[1:]]
+        return [(x, y) for x, y in pairs if x[1:] == y[1:]]
+    if name in ("stack", "unstack"):  # `inlining` spells them out by way of a stack of one.
+        wholes_and_parts = (sorted(pair, key=len, reverse=True) for pair in pairs)
+        parts = [(whole, part) for whole, part in wholes_and_parts if whole[1:] == part]
+        return [(x, (1, *part)) for whole, part in parts for x in (whole, part)]
+    if has_windows(equation) and not Windows.of(equation).batch:  # As in `table.at[1:].set(rest)`.
+        table, window = shape(equation.invars[0]), shape(Windows.of(equation).values)
+        return [(table, window)] if table[1:] == window[1:] else []
     if name in ("reduce_sum", "dot_general"):  # The sum of each example's gradient.
         return [(x, y) for x, y in pairs if x[1:] == y]
     if name == "shard_map":  # Its operands have other shapes inside.

@@ -148,6 +148,20 @@ def test_pmap_inside_and_outside(tx):
     assert most_exchanged(ja.jit(pmapped(step), donate_argnums=0), state, batches[0]) < HEIGHT
 
 
+@pytest.mark.parametrize("mesh", ["Explicit"], indirect=True)
+def test_a_callback_beside_a_shard_map_runs_once_a_step(mesh):
+    plain, state, losses = LAYOUTS["the gradient"](ADAGRAD), first_state(ADAGRAD), []
+
+    def step(state, ids):
+        state, value = plain(state, ids)
+        jax.debug.callback(lambda x: losses.append(float(x)), value)
+        return state, value
+
+    jax.block_until_ready(in_calls(step, state, STEPS[:2]))
+    jax.effects_barrier()
+    np.testing.assert_allclose(losses, jax.jit(scanned(plain))(state, STEPS[:2])[1], 1e-5)
+
+
 @slow
 def test_two_processes():
     sharded.in_two_processes(check_as_one_of_two_processes)

@@ -7,7 +7,7 @@ import optax
 import pytest
 from behind import passes
 from compiled import allocated
-from everyday import FREEZES, FROZEN, MODELS
+from everyday import FREEZES, FROZEN, MODELS, score
 from steps import BATCHES, HEIGHT, close, in_calls, one_by_one, scanned, strictly
 
 import jaxapply as ja
@@ -118,3 +118,28 @@ def test_a_stack_in_half_precision_is_right_on_average():
     stack = np.float32(in_calls(step, jnp.ones((2, HEIGHT, 4), jnp.bfloat16), BATCHES))
     unused = np.delete(stack, BATCHES.ravel(), axis=1)
     np.testing.assert_allclose(unused.mean(), 0.999 ** len(BATCHES), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "index"),
+    [((HEIGHT, 4), np.s_[FROZEN:]), ((2, HEIGHT, 4), (BATCHES[0] % 2, BATCHES[0]))],
+    ids=["a slice", "a stack"],
+)
+def test_a_function_applied_at_some_rows_is_not_taken_for_a_set(shape, index):
+    def step(table, ids):
+        rows = lambda x: x[ids] if x.ndim == 2 else x[ids % 2, ids]  # noqa: E731
+        return (table - jax.grad(lambda x: score(rows(x)))(table)).at[index].apply(jnp.sin)
+
+    table, _ = first_state(shape, optax.identity())
+    with pytest.warns(UserWarning, match="steps densely"):
+        actual = jax.jit(ja.sparse(step))(table, BATCHES[0])
+    close(actual, jax.jit(step)(table, BATCHES[0]))
+
+
+def test_a_table_that_is_scattered_into_another_array_warns():
+    def step(table, ids):
+        return table - jax.grad(lambda x: score(jnp.insert(x, 0, 0, axis=0)[ids]))(table)
+
+    table, _ = abstract_state((HEIGHT, 4), optax.identity())
+    with pytest.raises(ValueError, match="joins, pads or slices it"):
+        jax.eval_shape(strictly(step), table, BATCHES[0])

@@ -72,6 +72,7 @@ for name, lookup in {
     "vmap_over_levels": lambda t, ids: jax.vmap(lambda x, i: x[i])(t, by_level(ids)),
     "loop_over_indices": lambda t, ids: jnp.stack([t[i][ids // (i + 1)] for i in range(LEVELS)]),
     "loop_over_the_array": lambda t, ids: sum(x[i] for x, i in zip(t, by_level(ids), strict=True)),
+    "unstacked": lambda t, ids: sum(x[ids] for x in jnp.unstack(t)),
     "reshaped_to_one_table": lambda t, ids: t.reshape(-1, WIDTH)[ids * LEVELS],
     "scaled_by_level": lambda t, ids: (t * jnp.arange(1.0, 4)[:, None, None])[levels, ids[None]],
 }.items():
@@ -89,6 +90,11 @@ for name, lookup in {
     "first_row_replaced": lambda t, ids: jnp.concatenate([zero_row, t[1:]])[ids],
     "padding_row_joined": lambda t, ids: jnp.concatenate([jnp.zeros((1, WIDTH)), t])[ids],
     "padding_row_padded": lambda t, ids: jnp.pad(t, ((1, 2), (0, 0)), constant_values=1)[ids - 1],
+    "set_below_a_padding_row": lambda t, ids: jnp.zeros((len(t) + 1, WIDTH)).at[1:].set(t)[ids],
+    "first_rows_overridden": lambda t, ids: t.at[:500].set(np.tile(zero_row, (500, 1)))[ids],
+    "a_fixed_dynamic_slice": lambda t, ids: jax.lax.dynamic_slice_in_dim(t, 9, len(t) // 2)[
+        ids // 2
+    ],
     "padded_and_scaled": lambda t, ids: (2 * jnp.pad(t, ((1, 0), (0, 0))))[ids],
     "two_slices": lambda t, ids: t[: len(t) // 4][ids // 4] * t[len(t) // 4 :][ids // 2],
     "two_parts": lambda t, ids: sum(x[ids // 2] for x in jnp.split(t, 2)),
@@ -111,7 +117,16 @@ looking_up(
     lambda height: [(2 * height, WIDTH), (height, WIDTH)],
     lambda x, ids: jnp.concatenate([jax.lax.stop_gradient(x[0]), x[1]])[ids * 3],
 )
+looking_up("stacked_in_the_step", lambda n: [plain(n)] * 2, lambda x, i: jnp.stack(x)[i % 2, i])
 looking_up("a_table_not_looked_up", lambda n: [plain(n), plain(2 * n)], lambda x, ids: x[0][ids])
+
+
+def task_by_cond(tables, ids):
+    head = jnp.linspace(-1, 1, WIDTH)
+    return jax.lax.cond(ids[0] % 2, lambda: tables[0][ids] @ head, lambda: tables[1][ids] @ -head)
+
+
+looking_up("a_task_chosen_by_cond", lambda n: [plain(n), plain(2 * n)], task_by_cond)
 
 FROZEN = 1000
 """The rows before this one are frozen."""
@@ -127,6 +142,9 @@ FREEZES = {
     "update_multiplied": lambda t, u: t + u * trained(t),
     "update_by_a_numpy_mask": lambda t, u: t + u * np.float32(np.arange(len(t)) >= FROZEN)[:, None],
     "update_by_a_set_mask": lambda t, u: t + u * jnp.ones((len(t), 1)).at[:FROZEN].set(0),
+    "update_by_a_joined_mask": lambda t, u: (
+        t + u * jnp.concatenate([jnp.zeros((FROZEN, 1)), jnp.ones((len(t) - FROZEN, 1))])
+    ),
     "weights_by_where": lambda t, u: jnp.where(trained(t), t + u, t),
     "update_of_a_short_slice": lambda t, u: t.at[-4:].add(u[-4:]),
     "update_of_a_long_slice": lambda t, u: t.at[FROZEN:].add(u[FROZEN:]),
@@ -135,6 +153,12 @@ FREEZES = {
 }
 for name, change in FREEZES.items():
     MODELS[name] = lambda height, tx, change=change: (plain(height), step_of(tx, gradient, change))
+
+of_a_stack = jax.value_and_grad(lambda t, ids: score(t[levels, by_level(ids)]))
+MODELS["first_level_frozen"] = lambda height, tx: (
+    stack(height),
+    step_of(tx, of_a_stack, lambda t, u: t.at[1:].add(u[1:])),
+)
 
 
 def with_gradient(name, function):

@@ -140,6 +140,8 @@ def results_of(site: Site, operands: Sequence[Content]) -> Sequence[Content]:
         return [_looked_up(site, operands[0])]
     if site.name in PRODUCTS or _finds_quantiles(site):
         return [Activation()] * len(equation.outvars)
+    if site.name in WRITES and (copy := _copied_in(site, operands)):
+        return [copy]
     if site.name == "scatter" and operands[0] is None and not _is_backward(site):
         return [OneHot(count(shape(equation.outvars[0])[-1:]))]
     if site.name in WRITES or site.name == "swap":
@@ -158,6 +160,17 @@ def _looked_up(site: Site, source: Content) -> Content:
     if isinstance(source, Image) and is_one_table:
         return replace(source, is_in_place=False, moved_by=source.moved_by or site)
     return source if isinstance(source, OneHot) else Activation()
+
+
+def _copied_in(site: Site, operands: Sequence[Content]) -> Image | None:
+    """The content of a new array into which a table is written, as `jnp.insert` does."""
+    source, written = operands[0], operands[2 if site.name in SCATTERS else 1]
+    if isinstance(source, Image | Activation) or not isinstance(written, Image):
+        return None
+    holds_all_of_it = size(site.equation.outvars[0]) >= size(accessed_elements(site.equation))
+    if not holds_all_of_it or _is_backward(site):
+        return None
+    return replace(written, is_in_place=False, moved_by=written.moved_by or site)
 
 
 def _finds_quantiles(site: Site) -> bool:

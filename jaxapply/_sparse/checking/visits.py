@@ -13,6 +13,7 @@ from .contents import (
     JOINS,
     LOOKUPS,
     PARTS,
+    WRITES,
     Image,
     OneHot,
     Site,
@@ -143,7 +144,7 @@ def _hindrance(site: Site, image: Image) -> _Hindrance:
     if image.moved_by:
         if image.moved_by.name == "broadcast_in_dim":
             return Cause.COPIED_BY_VMAP, image.moved_by
-        if image.moved_by.name in (*JOINS, *PARTS, "pad"):
+        if image.moved_by.name in (*JOINS, *PARTS, *WRITES, "pad"):
             return Cause.JOINED, image.moved_by
         return Cause.OTHER_AXIS, image.moved_by
     access = access_of(site.equation)

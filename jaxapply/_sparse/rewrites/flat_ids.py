@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from ..._core.indexing import read, written
 from ..._jaxpr import Equation, Var, dtype, shape
-from ..rules.windows import Windows
+from ..rules.windows import Windows, applies_a_function
 from ..sharding import on_every_device
 from ..stacks import reshaped
 
@@ -29,6 +29,8 @@ _METHODS = {
 
 def by_flat_ids(equation: Equation, values: Mapping[Var, Array], depth: int) -> Array | None:
     """The result of a gather, a scatter or a dynamic slice, if `depth` axes name a row."""
+    if applies_a_function(equation):
+        return None
     windows, sizes = Windows.of(equation), shape(equation.invars[0])
     takes_whole_rows = windows.depth(sizes) <= depth
     if windows.is_write and not takes_whole_rows and equation.primitive.name != "scatter-add":

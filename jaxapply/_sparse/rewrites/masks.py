@@ -16,9 +16,11 @@ from ..graph import StepGraph
 from ..rules import rule_of
 from ..rules.moves import placements_of
 from ..rules.rule import bind_unplaced
-from ..rules.windows import Windows, has_windows
+from ..rules.windows import Windows
 from ..sharding import is_split
+from ..survey import TableShapes
 from .editing import Replacement, edited
+from .slices import fixed_span
 from .uniform import Uniforms
 
 _COMBINATIONS: dict[str, Callable[[Array, Array], Array]] = {
@@ -28,39 +30,63 @@ _COMBINATIONS: dict[str, Callable[[Array, Array], Array]] = {
     "scatter-sub": lax.sub,
     "scatter-mul": lax.mul,
 }
-_LONG = 2**8
-"""So many rows are too many to write in each step as if they were a batch."""
 
 
-def with_masks(graph: StepGraph) -> StepGraph:
-    return edited(graph, partial(_replacement, graph, Uniforms(graph)))
+def with_masks(graph: StepGraph, shapes: TableShapes) -> StepGraph:
+    return edited(graph, partial(_replacement, graph, shapes, Uniforms(graph)))
 
 
-def _replacement(graph: StepGraph, uniforms: Uniforms, equation: Equation) -> Replacement | None:
-    if len(equation.outvars) != 1 or not graph.is_tall(equation.outvars[0]):
+def _replacement(
+    graph: StepGraph, shapes: TableShapes, uniforms: Uniforms, equation: Equation
+) -> Replacement | None:
+    if len(equation.outvars) != 1 or is_split(result := equation.outvars[0]):
         return None
-    (result,), name = equation.outvars, equation.primitive.name
-    parts = _written_part(graph, equation) if name in _COMBINATIONS else _joined_parts(equation)
-    if not parts or is_split(result):
+    if not (graph.is_tall(result) or shapes.is_stack(result)):
         return None
+    if equation.primitive.name in _COMBINATIONS:
+        return _of_a_write(graph, shapes, uniforms, equation)
+    return _of_a_join(graph, uniforms, equation)
+
+
+def _of_a_write(
+    graph: StepGraph, shapes: TableShapes, uniforms: Uniforms, write: Equation
+) -> Replacement | None:
+    if (rows := fixed_span(graph, shapes, write)) is None:
+        return None
+    table, combine = write.invars[0], _COMBINATIONS[write.primitive.name]
+    spread = _Spread(graph, uniforms, Windows.of(write).values, rows, table)
+
+    def chosen(values: Mapping[Var, Array]) -> list[Array]:
+        return [_in_rows(rows, combine(values[table], spread.value(values)), values[table])]
+
+    return Replacement(spread.operands(), chosen) if spread.is_possible() else None
+
+
+def _of_a_join(graph: StepGraph, uniforms: Uniforms, join: Equation) -> Replacement | None:
+    """A `concatenate` or a `pad` that puts slices back in their places, or builds a mask."""
+    (result,), parts = join.outvars, _joined_parts(join)
     spreads = [_Spread(graph, uniforms, var, rows, result) for var, rows in parts]
-    has_a_slice = name in _COMBINATIONS or any(x.slices() for x in spreads)
-    if not has_a_slice or not all(x.is_possible() for x in spreads):
+    is_a_mask = len(parts) > 1 and all(var in uniforms for var, _ in parts)
+    has_a_slice = any(x.slices() for x in spreads)
+    if not (is_a_mask or has_a_slice) or not all(x.is_possible() for x in spreads):
         return None
 
     def chosen(values: Mapping[Var, Array]) -> list[Array]:
-        ids = lax.broadcasted_iota(jnp.int32, (shape(result)[0], *[1] * len(shape(result)[1:])), 0)
-        table = values[equation.invars[0]] if name in _COMBINATIONS else None
-        if name == "pad":
-            table = lax.broadcast(values[equation.invars[1]], shape(result))
-        for spread in spreads:
-            new = spread.value(values)
-            new = _COMBINATIONS[name](table, new) if name in _COMBINATIONS else new  # type: ignore[arg-type]
-            is_inside = (ids >= spread.rows.start) & (ids < spread.rows.stop)
-            table = new if table is None else jnp.where(is_inside, new, table)
-        return [jnp.asarray(table)]
+        if join.primitive.name == "pad":
+            table, others = lax.broadcast(values[join.invars[1]], shape(result)), spreads
+        else:
+            table, others = spreads[0].value(values), spreads[1:]
+        for spread in others:
+            table = _in_rows(spread.rows, spread.value(values), table)
+        return [table]
 
     return Replacement([x for spread in spreads for x in spread.operands()], chosen)
+
+
+def _in_rows(rows: range, inside: Array, outside: Array) -> Array:
+    """The array that is `inside` in these rows, and `outside` in the others."""
+    ids = lax.broadcasted_iota(jnp.int32, (len(outside), *[1] * (outside.ndim - 1)), 0)
+    return jnp.where((ids >= rows.start) & (ids < rows.stop), inside, outside)
 
 
 def _joined_parts(equation: Equation) -> list[tuple[Var, range]]:
@@ -71,23 +97,6 @@ def _joined_parts(equation: Equation) -> list[tuple[Var, range]]:
     ):
         return []
     return [(x.operand, x.placed) for x in placements]
-
-
-def _written_part(graph: StepGraph, equation: Equation) -> list[tuple[Var, range]]:
-    """What is written, with the rows that it goes to, if those are many and are always the same."""
-    if not has_windows(equation):
-        return []
-    windows, table = Windows.of(equation), shape(equation.invars[0])
-    count, *row = shape(windows.values) or [0]
-    if windows.batch or (count, *row) != (windows.sizes[0], *table[1:]) or count < _LONG:
-        return []
-    if not all(map(graph.is_static, windows.indices)):
-        return []
-    indices = np.concatenate([np.ravel(graph.static_value(x)) for x in windows.indices])
-    starts = dict(zip(windows.axes, indices.tolist(), strict=True))
-    first = starts.pop(0, 0)
-    fits = 0 <= first <= table[0] - count and not any(starts.values())
-    return [(windows.values, range(first, first + count))] if fits else []
 
 
 class _Spread:

@@ -12,6 +12,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..._core.rounding import is_half
 from ..._jaxpr import Equation, Var, dtype, shape
 from ..graph import StepGraph
 from ..rules import access_of, blocks, rule_of
@@ -296,7 +297,9 @@ def _dot(equation: Equation, values: _Values, stack: _Stack) -> Array | None:
     a, b = (_stretched(values[x], (*shape(x), *[1] * rank)[:rank], stack) for x in (left, right))
     if a is None or b is None:
         return None
-    return _reduced(a.astype(kind) * b.astype(kind), summed, stack, lax.reduce_sum)
+    wide = jnp.float32 if is_half(equation.outvars[0].aval) else kind  # As XLA adds up a product.
+    total = _reduced(a.astype(wide) * b.astype(wide), summed, stack, lax.reduce_sum)
+    return None if total is None else total.astype(kind)
 
 
 _RULES: dict[str, _Rule] = {

@@ -24,6 +24,11 @@ def has_windows(equation: Equation) -> bool:
     return has_fixed_rows(equation) and equation.params.get("mode") != _Mode.ONE_HOT
 
 
+def applies_a_function(equation: Equation) -> bool:
+    """Whether it is `table.at[ids].apply(f)`, which has the same primitive as `set`."""
+    return equation.primitive.name == "scatter" and equation.params["update_jaxpr"] is not None
+
+
 @dataclass(frozen=True)
 class Windows:
     """A batch of windows into an equation's first operand.
