@@ -22,7 +22,7 @@ from .rules import Access, access_of, rule_of
 from .rules.accesses import Accumulated, Relocated
 from .rules.bounds import UNBOUNDED
 from .rules.rule import Certainty, IdleRows, is_numeric
-from .sharding import is_explicit
+from .sharding import is_explicit, is_split
 
 
 @dataclass(frozen=True, eq=False)
@@ -249,7 +249,7 @@ class _Analyser:
 
     def _is_gradient(self, var: Var) -> bool:
         """Whether it is zero but for some written rows, each of which is one entry of it."""
-        if not self._writes.get(var) or not self._idle[var].is_zero or is_explicit(var):
+        if not self._writes.get(var) or not self._idle[var].is_zero or is_split(var):
             return False
         is_unflattened = shape(self._unflattened[var])[0] == shape(var)[0]
         return is_unflattened and jnp.issubdtype(dtype(var), jnp.inexact)

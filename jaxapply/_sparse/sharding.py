@@ -6,6 +6,7 @@ see that, and can only constrain what is as small as the batch.
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -29,6 +30,16 @@ def is_split(var: Var) -> bool:
 def spec_of(x: Any) -> PartitionSpec:
     """How an array, or a value of this type, is split over explicit axes."""
     return (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding.spec
+
+
+def on_the_mesh_of(kind: Any) -> AbstractContextManager[Any]:
+    """A block that can compute with a value of this type.
+
+    Under `auto_axes`, which JAX 0.10 also uses for `out_sharding`, its mesh is not the step's.
+    """
+    if not isinstance(kind, jax.core.ShapedArray) or kind.sharding.mesh.empty:
+        return nullcontext()
+    return jax.sharding.use_abstract_mesh(kind.sharding.mesh)
 
 
 def on_every_device(x: Array, table: Any, batch_axes: int | None = None) -> Array:

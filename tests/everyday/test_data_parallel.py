@@ -13,7 +13,18 @@ from compiled import as_for_users
 from jax import P
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType
-from steps import BATCHES, HEIGHT, PARAMS, close, in_calls, loss, one_by_one, scanned, strictly
+from steps import (
+    BATCHES,
+    HEIGHT,
+    PARAMS,
+    TABLE,
+    close,
+    in_calls,
+    loss,
+    one_by_one,
+    scanned,
+    strictly,
+)
 
 import jaxapply as ja
 
@@ -160,6 +171,28 @@ def test_a_callback_beside_a_shard_map_runs_once_a_step(mesh):
     jax.block_until_ready(in_calls(step, state, STEPS[:2]))
     jax.effects_barrier()
     np.testing.assert_allclose(losses, jax.jit(scanned(plain))(state, STEPS[:2])[1], 1e-5)
+
+
+def in_a_stack(stack, ids):
+    return stack.at[ids % 2, ids].get(out_sharding=P("data"))
+
+
+def after_padding(table, ids):
+    return jax.numpy.pad(table, ((1, 0), (0, 0))).at[ids].get(out_sharding=P("data"))
+
+
+@pytest.mark.parametrize("mesh", ["Explicit"], indirect=True)
+@pytest.mark.parametrize(
+    ("lookup", "table"),
+    [(in_a_stack, np.stack([TABLE, -TABLE])), (after_padding, TABLE)],
+    ids=["stacked", "padded"],
+)
+def test_a_split_batch_on_explicit_axes_with_no_shard_map(mesh, lookup, table):
+    step = step_of(ADAMW, jax.value_and_grad(lambda x, ids: (lookup(x, ids) ** 2).sum()))
+    state = jax.device_put((table, ADAMW.init(table)), P())
+    batches = [jax.device_put(x, P("data")) for x in STEPS]
+    close(in_calls(step, state, batches), one_by_one(step, state, batches), 1e-4)
+    assert most_exchanged(ja.jit(step, donate_argnums=0), state, batches[0]) < 100
 
 
 @slow

@@ -143,3 +143,20 @@ def test_a_table_that_is_scattered_into_another_array_warns():
     table, _ = abstract_state((HEIGHT, 4), optax.identity())
     with pytest.raises(ValueError, match="joins, pads or slices it"):
         jax.eval_shape(strictly(step), table, BATCHES[0])
+
+
+@pytest.mark.parametrize(
+    ("lookup", "change"),
+    [
+        (lambda t, ids: t[ids], lambda t, u: t.at[FROZEN:].add(u[:-FROZEN])),
+        (lambda t, ids: jax.lax.dynamic_slice_in_dim(t, ids[0], HEIGHT)[ids], jnp.add),
+    ],
+    ids=["added to", "read at a traced start"],
+)
+def test_a_long_slice_is_not_taken_for_a_large_batch(lookup, change):
+    def step(table, ids):
+        return change(table, jax.grad(lambda x: score(lookup(x, ids)))(table))
+
+    table, _ = abstract_state((HEIGHT + 100, 4), optax.identity())
+    with pytest.raises(ValueError, match="steps densely"):
+        jax.eval_shape(strictly(step), table, BATCHES[0])

@@ -153,10 +153,11 @@ def results_of(site: Site, operands: Sequence[Content]) -> Sequence[Content]:
 
 
 def _looked_up(site: Site, source: Content) -> Content:
-    """The content of a lookup's result. One whole table out of a stack of them is still a table."""
+    """The content of a lookup's result. One table of a stack, or most of a table, is still one."""
     result = site.equation.outvars[0]
     is_one_matrix = len(shape(result)) > 2 and shape(result)[0] == 1
-    is_one_table = site.name == "dynamic_slice" and is_one_matrix and new_table(result)
+    is_most = 2 * size(result) >= size(site.equation.invars[0])
+    is_one_table = site.name == "dynamic_slice" and (is_one_matrix or is_most) and new_table(result)
     if isinstance(source, Image) and is_one_table:
         return replace(source, is_in_place=False, moved_by=source.moved_by or site)
     return source if isinstance(source, OneHot) else Activation()

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from ..._jaxpr import shape
+from ..._jaxpr import Equation, shape
 from ..obstacles import Cause
 from ..profit import cost_of_visits
 from ..rules import access_of
@@ -80,6 +80,8 @@ def _visit_of(use: Use) -> tuple[Image, Visit] | None:
     image = next((x for x in use.contents if isinstance(x, Image)), None)
     if image is None:
         return None
+    if _adds_to_one_long_slice(use.site.equation):
+        return None
     if use.site.name in (*LOOKUPS, *_ADDITIONS):
         return (image, _by_index(use, image)) if use.contents[0] is image else None
     picked = _picked_by_a_product(use, image)
@@ -88,6 +90,14 @@ def _visit_of(use: Use) -> tuple[Image, Visit] | None:
     rows, height = picked
     cost = cost_of_visits(rows, rows * image.size // height)
     return image, _visit(use, image, rows, cost, (Cause.ONE_HOT, use.site))
+
+
+def _adds_to_one_long_slice(equation: Equation) -> bool:
+    """Whether it is like `table.at[k:].add(updates[k:])`, which says nothing of the batch."""
+    if equation.primitive.name not in _ADDITIONS:
+        return False
+    is_one_window = len(shape(equation.invars[1])) == 1
+    return is_one_window and 2 * size(accessed_elements(equation)) >= size(equation.invars[0])
 
 
 def _by_index(use: Use, image: Image) -> Visit:

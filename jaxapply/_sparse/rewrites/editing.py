@@ -13,7 +13,7 @@ from jax import Array
 from ..._jaxpr import Equation, Flat, Var, bind, body, jaxpr_of, live, new_var, shape
 from ..graph import Block, Carried, OpenedLoop, StepGraph
 from ..rules import blocks, rule_of
-from ..sharding import typed_like
+from ..sharding import on_the_mesh_of, typed_like
 from ..stacks import Shape, reshaped
 
 
@@ -104,13 +104,14 @@ class _Editor:
         operands = list(dict.fromkeys([*replacement.operands, *equation.invars]))
 
         def as_written(values: Mapping[Var, Array]) -> list[Array]:
-            return bind(equation, *(reshaped(values[x], shape(x)) for x in equation.invars))
+            return bind(equation, *(_in_shape(values[x], shape(x)) for x in equation.invars))
 
         def results(*arrays: Array) -> list[Array]:
             values = dict(zip(operands, arrays, strict=True))
-            new = replacement.function(values) or as_written(values)
+            with equation.ctx.manager:
+                new = replacement.function(values) or as_written(values)
             pairs = zip(new, equation.outvars, strict=True)
-            return [typed_like(reshaped(x, self._new_shape(var)), var) for x, var in pairs]
+            return [typed_like(_in_shape(x, self._new_shape(var)), var) for x, var in pairs]
 
         new = self._emit(results, [self._new[x] for x in operands], equation)
         self._new.update(zip(equation.outvars, new, strict=True))
@@ -145,7 +146,7 @@ class _Editor:
     def _reshaped(self, var: Var, sizes: Shape, origin: Equation) -> Var:
         if shape(var) == sizes:
             return var
-        return self._emit(lambda x: [reshaped(x, sizes)], [var], origin)[0]
+        return self._emit(lambda x: [_in_shape(x, sizes)], [var], origin)[0]
 
     def _edit_loop(self, loop: OpenedLoop) -> None:
         """What a loop carries takes its new shape. What it slices or stacks keeps the old one."""
@@ -193,6 +194,11 @@ class _Editor:
         )
         self._append(new, equation)
         rename(equation.outvars[count:])
+
+
+def _in_shape(x: Array, sizes: Shape) -> Array:
+    with on_the_mesh_of(jax.typeof(x)):
+        return reshaped(x, sizes)
 
 
 def _like(var: Var, sizes: Shape) -> Var:

@@ -17,7 +17,7 @@ from ..graph import StepGraph
 from ..rules import access_of, rule_of
 from ..rules.moves import Placement, placements_of
 from ..selection import RowSelection
-from ..sharding import is_split
+from ..sharding import is_explicit, is_split, on_the_mesh_of
 from .editing import Replacement, edited
 
 
@@ -51,14 +51,26 @@ def _replacement(graph: StepGraph, renumbered: set[Var], equation: Equation) -> 
     if table not in renumbered or not graph.is_tall(table) or 2 * lookup.count > lookup.height:
         return None
 
+    original = _before_reshards(graph, table)
+    if not lookup.takes_whole_rows and is_explicit(original) != is_explicit(table):
+        return None
+
     def result(values: Mapping[Var, Array]) -> list[Array]:
         operands = [values[x] for x in lookup.operands]
-        ids = lookup.ids(operands, table.aval)
-        rows = _Rows(graph, renumbered, values, ids.ravel()).of(table)
-        return [lookup.read(zeroed(ids.ravel(), rows), ids, operands)]
+        with on_the_mesh_of(original.aval):
+            ids = lookup.ids(operands, original.aval)
+            rows = _Rows(graph, renumbered, values, ids.ravel()).of(original)
+            return [lookup.read(zeroed(ids.ravel(), rows), ids, operands)]
 
     behind = reachable([table], lambda x: graph.operands(x) if x in renumbered else ())
     return Replacement(behind, result)
+
+
+def _before_reshards(graph: StepGraph, var: Var) -> Var:
+    """A renumbered value as it was before any `reshard`, which may have changed its mesh."""
+    while graph.made_by(var) == "reshard":
+        (var,) = graph.operands(var)
+    return var
 
 
 class _Rows:

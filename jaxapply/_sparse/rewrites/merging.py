@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -18,6 +19,7 @@ from ..graph import StepGraph
 from ..rules import access_of, blocks, rule_of
 from ..rules.rule import bind_unplaced
 from ..rules.windows import Windows, has_windows
+from ..sharding import on_the_mesh_of
 from ..stacks import Shape, depth_of, reshaped, with_height
 from ..survey import TableShapes
 from .editing import Replacement, edited
@@ -75,6 +77,8 @@ def _replacement(
     else:
         among = [*equation.invars, *equation.outvars]
     stacks = [_Stack(shape(x), shapes.merged(x)[0]) for x in among if shapes.is_stack(x)]
+    if name == "reshard" and all(map(shapes.is_stack, (*equation.invars, *equation.outvars))):
+        return Replacement([], lambda values: [_on_another_mesh(equation, values)])
     if rule is None or not stacks or name in ("sharding_constraint", "reshard"):
         return None
     # `vmap` leaves an array of zeros without the new axis, and so with the wrong number of rows.
@@ -89,6 +93,13 @@ def _replacement(
 
 def _listed(result: Array | None) -> list[Array] | None:
     return None if result is None else [result]
+
+
+def _on_another_mesh(reshard: Equation, values: _Values) -> Array:
+    """No type says that a stack is split, so its `reshard` can only change the kinds of axes."""
+    (operand,), (result,) = reshard.invars, reshard.outvars
+    with on_the_mesh_of(result.aval):
+        return jax.sharding.reshard(values[operand], result.aval.sharding.update(spec=jax.P()))
 
 
 def _has_tall_windows(graph: StepGraph, equation: Equation) -> bool:
