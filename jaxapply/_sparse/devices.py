@@ -105,7 +105,7 @@ def per_device(jaxpr: Any) -> PerDevice | None:
         return None
     if options[0]["axis_names"] != set(options[0]["mesh"].axis_names):
         return None
-    flat = Flat(jaxpr, _opened_call)
+    flat = Flat(jaxpr, _body_unless_a_rounding)
     in_specs = [_spec_in_all_uses(flat, x) for x in flat.inputs]
     out_specs: list[PartitionSpec] = []
 
@@ -134,7 +134,7 @@ def _options(shard_map: Equation) -> dict[str, Any]:
     return {"mesh": params["mesh"], "axis_names": axes, "check_vma": params["check_vma"]}
 
 
-def _opened_call(equation: Equation) -> Any:
+def _body_unless_a_rounding(equation: Equation) -> Any:
     return None if equation.params.get("name") == rounding.NAME else body(equation)
 
 
@@ -162,8 +162,8 @@ class _Held(NamedTuple):
     value: Any
     spec: PartitionSpec = WHOLE
 
-    def split(self, spec: PartitionSpec) -> Any:
-        """The device's part of the value, if that is split in another way."""
+    def under(self, spec: PartitionSpec) -> Any:
+        """The device's part of the value when that is split by another spec."""
         if _entries(spec) == _entries(self.spec):
             return self.value
         x = self.value
@@ -189,17 +189,17 @@ def _run(flat: Flat, arguments: Sequence[_Held]) -> list[_Held]:
         operands, params = [held[x] for x in equation.invars], equation.params
         with at_the_line_of(equation):
             if equation.primitive.name == "shard_map":
-                parts = map(_Held.split, operands, params["in_specs"])
+                parts = map(_Held.under, operands, params["in_specs"])
                 results = map(_Held, evaluate(params["jaxpr"], *parts), params["out_specs"])
             else:
-                results = map(_Held, _on_each_device(equation, [x.split(WHOLE) for x in operands]))
+                results = map(_Held, _on_each_device(equation, [x.under(WHOLE) for x in operands]))
         held.update(zip(equation.outvars, results, strict=True))
     return [held[x] for x in flat.outputs]
 
 
 def _run_whole(jaxpr: Any, *operands: Any) -> list[Any]:
-    results = _run(Flat(jaxpr, _opened_call), [_Held(x) for x in operands])
-    return [x.split(WHOLE) for x in results]
+    results = _run(Flat(jaxpr, _body_unless_a_rounding), [_Held(x) for x in operands])
+    return [x.under(WHOLE) for x in results]
 
 
 def _on_each_device(equation: Equation, operands: list[Any]) -> Sequence[Any]:

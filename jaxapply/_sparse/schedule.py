@@ -89,13 +89,13 @@ def shapes_for(jaxpr: Any, goal: Goal) -> TableShapes:
 
 def scheduled(jaxpr: Any, shapes: TableShapes, goal: Goal) -> Schedule:
     """The schedule with as many tables on rows as possible, and the rest as they were written."""
-    traced = inlined(jaxpr, shapes.heights, shapes.is_stack)
+    as_traced = inlined(jaxpr, shapes.heights, shapes.is_stack)
 
     def attempt(shapes: TableShapes) -> Schedule:
-        graph = rewritten(traced, shapes)
+        graph = rewritten(as_traced, shapes)
         analysis = analysed(graph)
         plans = _plans_of_sections(analysis, goal) or [planned(analysis, goal)]
-        return Schedule(plans, goal.may_defer, graph is not traced, plans[0])
+        return Schedule(plans, goal.may_defer, graph is not as_traced, plans[0])
 
     first = attempt(shapes)
     on_rows = {shape(x.head)[0] for plan in first.plans for x in plan.on_rows}

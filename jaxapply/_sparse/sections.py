@@ -23,9 +23,9 @@ def sections_of(analysis: RowAnalysis) -> list[StepGraph]:
     handed_on = [[x for x, span in spans.items() if cut in span] for cut in cuts]
     ends = pairwise([top.inputs, *handed_on, top.outputs])
     places = pairwise([0, *cuts, len(top.equations)])
-    # What depends on no source, such as a mask, is computed again by each section that needs it.
     sections = []
     for (inputs, outputs), (start, end) in zip(ends, places, strict=True):
+        # What depends on no source, such as a mask, is computed again by each section.
         again = [x for x in top.equations[:start] if analysis.independent.intersection(x.outvars)]
         equations = live([*again, *top.equations[start:end]], outputs)
         sections.append(graph.with_top(Block(inputs, equations, outputs)))
@@ -74,5 +74,6 @@ def _cuts(analysis: RowAnalysis, spans: dict[Var, range]) -> list[int]:
             and own[earlier - 1] >= cuts[-1]
         ):
             cut = min(range(place, own[earlier - 1], -1), key=crossing.__getitem__)
-            cuts += [cut] * (crossing[cut] <= crossing[0])
+            if crossing[cut] <= crossing[0]:
+                cuts.append(cut)
     return cuts[1:]

@@ -24,7 +24,7 @@ def is_explicit(var: Var) -> bool:
 
 def is_split(var: Var) -> bool:
     """Whether its type says that it is split over devices."""
-    return any(spec_of(var.aval))
+    return isinstance(var.aval, jax.core.ShapedArray) and any(spec_of(var.aval))
 
 
 def spec_of(x: Any) -> PartitionSpec:

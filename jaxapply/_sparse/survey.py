@@ -23,9 +23,9 @@ from .rules.windows import Windows, has_windows
 from .sharding import is_split
 from .stacks import Shape, depth_of, with_height
 
-_LONGEST_ROW = 2**10
+_LONGEST_PLAIN_ROW = 2**10
 """A lookup that takes only part of a longer row makes its table a stack."""
-_SHORT_ROW = 2**5
+_LONGEST_UNDIVIDED_ROW = 2**5
 """Such a row is visited whole, even by a lookup that takes only part of it."""
 _RESHAPES = "reshape", "squeeze", "broadcast_in_dim"
 _REGROUPINGS = "slice", "pad", "concatenate", "split"
@@ -93,9 +93,9 @@ def surveyed(jaxpr: Any) -> TableShapes:
         related = _related(visited, links)
         is_given = any(x in given and math.prod(x) >= SMALLEST_TABLE for x in related)
         has_a_given_height = any(x[:1] == (visited.height,) for x in given)
-        if (is_given and (visited.is_worthwhile or visited.shape not in given)) or (
-            visited.is_worthwhile and has_a_given_height
-        ):
+        # One table of a stack may be too small to be worth it, while the stack is not.
+        is_part_of_a_table = is_given and visited.shape not in given
+        if is_part_of_a_table or (visited.is_worthwhile and (is_given or has_a_given_height)):
             heights |= set(related.values())
             for sizes, height in related.items():
                 if sizes[0] % height and height < 2**31:
@@ -128,11 +128,11 @@ def _visited(equations: Sequence[Equation]) -> Iterator[_Visited]:
 def _depth(table: Var, windows: Windows) -> int:
     """How many leading axes of a table had best name a row, for these windows."""
     size, height = table.aval.size, shape(table)[0]
-    has_short_rows = size <= _LONGEST_ROW * height
+    has_short_rows = size <= _LONGEST_PLAIN_ROW * height
     if has_short_rows and is_profitable(size, height, windows.rows(1)):
         return 1
     whole_rows = max(windows.depth(shape(table)), 1)
-    is_short = (math.prod(shape(table)[k:]) <= _SHORT_ROW for k in range(1, whole_rows))
+    is_short = (math.prod(shape(table)[k:]) <= _LONGEST_UNDIVIDED_ROW for k in range(1, whole_rows))
     return next((k for k, fits in enumerate(is_short, 1) if fits), whole_rows)
 
 

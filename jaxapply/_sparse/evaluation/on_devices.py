@@ -18,27 +18,27 @@ from .schedules import run_schedule
 from .steps import StepResults
 
 
-def can_stay_behind(step: PerDevice, group: GroupPlaces) -> bool:
+def can_stay_behind(mapped: PerDevice, group: GroupPlaces) -> bool:
     """Whether all of a group's arrays are split alike, and by their first axis if at all."""
     specs = [
-        *(step.in_specs[i] for i in group.arguments),
-        *(step.out_specs[i] for i in group.results),
+        *(mapped.in_specs[i] for i in group.arguments),
+        *(mapped.out_specs[i] for i in group.results),
     ]
     return len(set(map(first_axes, specs))) == 1 and not any(any(tuple(x)[1:]) for x in specs)
 
 
-def whole_group(step: PerDevice, group: GroupPlaces) -> GroupPlaces:
+def whole_group(mapped: PerDevice, group: GroupPlaces) -> GroupPlaces:
     """One device's group as that of the whole table."""
-    classes = group.basis.classes.repeated(step.parts(step.in_specs[group.arguments[0]]))
+    classes = group.basis.classes.repeated(mapped.parts(mapped.in_specs[group.arguments[0]]))
     return group._replace(basis=replace(group.basis, classes=classes))
 
 
 def run_on_devices(
-    step: PerDevice, schedule: Schedule, arguments: Sequence[Any], ledgers: Sequence[Ledger]
+    mapped: PerDevice, schedule: Schedule, arguments: Sequence[Any], ledgers: Sequence[Ledger]
 ) -> StepResults:
-    all_axes = [first_axes(step.in_specs[x.arguments[0]]) for x in schedule.groups()]
+    all_axes = [first_axes(mapped.in_specs[x.arguments[0]]) for x in schedule.groups()]
     ledger_specs = [_ledger_specs(x) for x in all_axes]
-    shapes = [x.shape for x in step.jaxpr.out_avals]
+    shapes = [x.shape for x in mapped.jaxpr.out_avals]
     devices = tuple(dict.fromkeys(x for axes in all_axes for x in axes))
 
     def on_each(arguments: Sequence[Any], ledgers: Sequence[Ledger]) -> StepResults:
@@ -47,10 +47,10 @@ def run_on_devices(
         whole = [_shifted(x, axes, +1) for x, axes in zip(new, all_axes, strict=True)]
         return StepResults(results, whole, lax.pmax(seeds, devices) if devices else seeds)
 
-    in_specs = list(step.in_specs), ledger_specs
-    out_specs = StepResults(list(step.out_specs), ledger_specs, WHOLE)  # type: ignore[arg-type]
-    results = step.mapped(on_each, in_specs, out_specs)(list(arguments), list(ledgers))
-    ledgers = [x._replace(vectors=step.replicated(x.vectors)) for x in results.ledgers]
+    in_specs = list(mapped.in_specs), ledger_specs
+    out_specs = StepResults(list(mapped.out_specs), ledger_specs, WHOLE)  # type: ignore[arg-type]
+    results = mapped.mapped(on_each, in_specs, out_specs)(list(arguments), list(ledgers))
+    ledgers = [x._replace(vectors=mapped.replicated(x.vectors)) for x in results.ledgers]
     return results._replace(ledgers=ledgers)
 
 

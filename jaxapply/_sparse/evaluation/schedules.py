@@ -24,12 +24,12 @@ def run_schedule(
     The `devices` are the axes of a `shard_map` along which ledgers must keep the same age.
     """
     first, last = schedule.plans[0], schedule.plans[-1]
-    values = list(arguments)
+    arrays = list(arguments)
     behind = {i: _with_rows(x) for i, x in behind.items()}
     if not schedule.defers:
         steps = len(schedule.plans)
         ledgers = [
-            first_ledger(x.basis, [values[i] for i in x.arguments], steps) for x in places_of(first)
+            first_ledger(x.basis, [arrays[i] for i in x.arguments], steps) for x in places_of(first)
         ]
 
     # A group's ledger and seed are filed under the position of its first array.
@@ -38,15 +38,15 @@ def run_schedule(
     for plan in schedule.plans:
         groups = places_of(plan)
         given = [states[x.arguments[0]][0] for x in groups]
-        values, new_ledgers, seeds = run(plan, values, given, behind, devices=devices)
+        arrays, new_ledgers, seeds = run(plan, arrays, given, behind, devices=devices)
         new = zip(groups, new_ledgers, seeds, strict=True)
         states = {group.results[0]: (ledger, seed) for group, ledger, seed in new}
 
     if not schedule.defers:
         for group in last.groups[None]:
             ledger, seed = states[group.positions[0]]
-            values, _ = sweep_among(values, group, ledger, ledger.age > 0, seed)
-    results = [reshaped(x, sizes) for x, sizes in zip(values, result_shapes, strict=True)]
+            arrays, _ = sweep_among(arrays, group, ledger, ledger.age > 0, seed)
+    results = [reshaped(x, sizes) for x, sizes in zip(arrays, result_shapes, strict=True)]
     ends = [states[x.results[0]] for x in schedule.groups()]
     return StepResults(results, [ledger for ledger, _ in ends], [seed for _, seed in ends])
 

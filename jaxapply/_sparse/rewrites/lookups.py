@@ -22,10 +22,10 @@ from .editing import Replacement, edited
 
 
 def with_direct_lookups(graph: StepGraph) -> StepGraph:
-    return edited(graph, partial(_replacement, graph, _renumbered(graph)))
+    return edited(graph, partial(_replacement, graph, _renumbered_values(graph)))
 
 
-def _renumbered(graph: StepGraph) -> set[Var]:
+def _renumbered_values(graph: StepGraph) -> set[Var]:
     """The values whose rows are those of others under new numbers, or are made of such rows."""
     found: set[Var] = set()
     for equation in graph.equations_in_order():
@@ -62,8 +62,8 @@ def _replacement(graph: StepGraph, renumbered: set[Var], equation: Equation) -> 
             rows = _Rows(graph, renumbered, values, ids.ravel()).of(original)
             return [lookup.read(zeroed(ids.ravel(), rows), ids, operands)]
 
-    behind = reachable([table], lambda x: graph.operands(x) if x in renumbered else ())
-    return Replacement(behind, result)
+    upstream = reachable([table], lambda x: graph.operands(x) if x in renumbered else ())
+    return Replacement(upstream, result)
 
 
 def _before_reshards(graph: StepGraph, var: Var) -> Var:
