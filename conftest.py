@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import tempfile
+from collections import defaultdict
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -33,6 +34,22 @@ os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
 # JAX's caches hold millions of objects, and walking them often is a quarter of a run.
 gc.set_threshold(50_000, 20, 100)
+
+
+def pytest_addoption(parser):
+    text = "of each test with more than eight cases, run only the first and every Nth"
+    parser.addoption("--thin", type=int, default=1, metavar="N", help=text)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    cases = defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    stride = config.getoption("thin")
+    kept = {x for own in cases.values() for x in (own[::stride] if len(own) > 8 else own)}
+    config.hook.pytest_deselected(items=[x for x in items if x not in kept])
+    items[:] = [x for x in items if x in kept]
 
 
 def pytest_collection():
