@@ -37,7 +37,7 @@ gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_addoption(parser):
-    text = "of each test with more than eight cases, run only the first and every Nth"
+    text = "of each test's cases, run only the first and then every Nth"
     parser.addoption("--thin", type=int, default=1, metavar="N", help=text)
 
 
@@ -46,8 +46,7 @@ def pytest_collection_modifyitems(config, items):
     cases = defaultdict(list)
     for item in items:
         cases[item.nodeid.partition("[")[0]].append(item)
-    stride = config.getoption("thin")
-    kept = {x for own in cases.values() for x in (own[::stride] if len(own) > 8 else own)}
+    kept = {x for own in cases.values() for x in own[:: config.getoption("thin")]}
     config.hook.pytest_deselected(items=[x for x in items if x not in kept])
     items[:] = [x for x in items if x in kept]
 

@@ -56,7 +56,7 @@ class PerDevice:
     out_specs: Sequence[PartitionSpec]
     options: dict[str, Any]
 
-    def mapped(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+    def on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
         """`function` on each device, of arguments that may be split in any way."""
         mesh = self.options["mesh"]
         on_each = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, **self.options)
@@ -78,7 +78,7 @@ class PerDevice:
         """What `function` returns for a device's arguments, which must hold no tracer."""
         found = []
         in_specs = tuple(self.in_specs)
-        on_each = self.mapped(lambda *x: found.append(function(*x)), in_specs, None)
+        on_each = self.on_each_device(lambda *x: found.append(function(*x)), in_specs, None)
         jax.make_jaxpr(on_each)(*self.types)
         return found[0]
 

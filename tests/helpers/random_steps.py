@@ -249,12 +249,26 @@ def unrolled(step, decorators):
     return decorators.jit(train, donate_argnums=0)
 
 
+def beside_an_unused_table(step, decorators):
+    """The state has a second table with the same optimizer, whose gradient is zero."""
+    tx = OPTIMIZERS[step.__self__.optimizer]
+
+    def train(states, counts, batches):
+        used, (table, opt_state) = states
+        used, log = step(used, counts, batches[0])
+        updates, opt_state = tx.update(jnp.zeros_like(table), opt_state, table)
+        return (used, (table + updates, opt_state)), log
+
+    return decorators.jit(train, donate_argnums=0)
+
+
 # From a step and `Decorators`, to a jitted function of the state, the counts and some batches.
 FORMS = {
     "sparse in a scan": lambda step, x: jax.jit(in_a_scan(x.sparse(step)), donate_argnums=0),
     "sparse around a scan": lambda step, x: jax.jit(x.sparse(in_a_scan(step)), donate_argnums=0),
     "mutated containers": mutating,
     "unrolled": unrolled,
+    "beside an unused table": beside_an_unused_table,
     "an ensemble": lambda step, x: x.jit(jax.vmap(step, (0, None, 0)), donate_argnums=0),
     "jit": lambda step, x: x.jit(
         lambda state, counts, batches: step(state, counts, batches[0]), donate_argnums=0
@@ -323,6 +337,8 @@ class Recipe:
         """The first arguments of its `program`, with a state that may be donated."""
         table = jnp.array(TABLE)
         state = jax.tree.map(jnp.copy, (table, OPTIMIZERS[self.optimizer].init(table)))
+        if self.form == "beside an unused table":
+            state = state, jax.tree.map(jnp.copy, state)
         if self.form == "an ensemble":
             state = jax.tree.map(lambda x: jnp.stack([x, x]), state)
         return state, np.int32(np.arange(HEIGHT) % 5)[:, None], BATCHES[:2]

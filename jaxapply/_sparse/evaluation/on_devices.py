@@ -49,7 +49,7 @@ def run_on_devices(
 
     in_specs = list(mapped.in_specs), ledger_specs
     out_specs = StepResults(list(mapped.out_specs), ledger_specs, WHOLE)  # type: ignore[arg-type]
-    results = mapped.mapped(on_each, in_specs, out_specs)(list(arguments), list(ledgers))
+    results = mapped.on_each_device(on_each, in_specs, out_specs)(list(arguments), list(ledgers))
     ledgers = [x._replace(vectors=mapped.replicated(x.vectors)) for x in results.ledgers]
     return results._replace(ledgers=ledgers)
 
