@@ -199,7 +199,7 @@ class _Analyser:
         inherited = (write for x in members for write in self._writes[x])
         self._writes[var] = tuple(dict.fromkeys([*inherited, *own]))
         self.join(var, *members)
-        if idle.is_zero and (summands := self._summands_of(var, how)):
+        if idle.is_exactly_zero and (summands := self._summands_of(var, how)):
             self._summands[var] = summands
 
     def _summands_of(self, var: Var, how: Access | Equation) -> tuple[Access, ...] | None:

@@ -36,8 +36,7 @@ def added_in_a_round(values: Values, total: Carried) -> tuple[Array, Array, Arra
 
 def _written_rows(values: Values, gradient: Var) -> tuple[Array, Array]:
     """Ids and rows whose sum is the gradient. An id may repeat, and -1 is padding."""
-    summands = values.analysis.summands.get(gradient)
-    if summands and values.analysis.idle[gradient].certainty is Certainty.EXACT:
+    if summands := values.analysis.summands.get(gradient):
         table = values.family_of([gradient]).head.aval
         ids = [x.ids([values.whole(y) for y in x.operands], table).ravel() for x in summands]
         return jnp.concatenate(ids), values.added_by(summands)

@@ -21,7 +21,6 @@ from ..ledger.entries import Ledger
 from ..planning import RowPlan
 from ..rules import Access, rule_of
 from ..rules.accesses import with_sums
-from ..rules.rule import Certainty
 from ..selection import RowSelection
 from ..sharding import is_explicit, on_every_device
 from ..stacks import reshaped
@@ -146,8 +145,7 @@ class Values:
 
     def _is_a_long_sum(self, var: Var) -> bool:
         """Whether it adds up so many writes that all their rows had better be added in one go."""
-        is_exact = self.analysis.idle[var].certainty is Certainty.EXACT
-        return is_exact and len(self.analysis.summands.get(var, ())) > _MOST_SEPARATE_SUMS
+        return len(self.analysis.summands.get(var, ())) > _MOST_SEPARATE_SUMS
 
     def added_by(self, writes: Sequence[Access]) -> Array:
         """The rows that some `summands` add, one after another."""
