@@ -4,19 +4,26 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer]
 nav:
-  - index.md
+  - Start here: index.md
   - Large tables:
-      - A dense step on rows: rows.md
+      - rows.md
+      - frameworks.md
+      - keras.md
       - catch-up.md
-      - everyday.md
+      - warnings.md
       - row-optimizers.md
       - recipes.md
+      - everyday.md
       - devices.md
+      - jit.md
       - by-hand.md
-  - optimizers.md
-  - tensorflow.md
-  - converting.md
-  - Ref and function: ref.md
+  - TensorFlow's ops and numbers:
+      - tensorflow.md
+      - optimizers.md
+      - ops.md
+      - Ref and function: ref.md
+      - converting.md
+  - half-precision.md
   - Performance:
       - Getting and measuring speed: performance.md
       - native.md
