@@ -13,6 +13,7 @@ from .._core import checks
 from .._core.numerics import along_rows
 from .._core.paths import leaves_by_path, path_strings
 from .._core.types import Tree
+from .cycles import IN_A_SCAN, spread_over_calls
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -25,7 +26,9 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     step a row that was looked up but whose gradient is zero.
 
     Args:
-        tx: Any Optax transform whose slots have the structure of the parameters.
+        tx: Any Optax transform whose slots have the structure of the parameters. One that spreads
+            a step over several calls is refused, since a row would miss the call that finishes
+            it. Put `lazy` inside such a wrapper, as in `optax.MultiSteps(ja.lazy(tx), k)`.
 
     Examples:
         >>> params, tx = jnp.ones(3), ja.lazy(optax.adamw(0.5, weight_decay=1.0))
@@ -34,12 +37,18 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
         [1.  0.5 1. ]
     """
     inner = optax.with_extra_args_support(checks.transform("lazy", "tx", tx))
+    checked = set()  # The structures of the calls so far, so that eager steps are traced once.
 
     def update(updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> Any:
         grads = {path: x for path, x in leaves_by_path(updates).items() if np.ndim(x)}
         used = {key: jnp.any(jnp.asarray(x) != 0, range(1, np.ndim(x))) for key, x in grads.items()}
         old = dict(jax.tree.leaves_with_path(state))
-        steps, state = inner.update(updates, state, params, **extra_args)
+        steps, new_state = inner.update(updates, state, params, **extra_args)
+        leaves, structure = jax.tree.flatten((updates, state))
+        form = structure, *map(np.shape, leaves)
+        if form not in checked:
+            _check_one_call(lambda *both: inner.update(*both, params, **extra_args), updates, state)
+            checked.add(form)
 
         def chosen(path: Any, new: Any, unused: Any) -> Any:
             rows = _rows_of(path_strings(path), new, used)
@@ -53,9 +62,19 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
             return chosen(path, new, old.get(path, new))
 
         steps = jax.tree.map_with_path(lambda path, x: chosen(path, x, jnp.zeros_like(x)), steps)
-        return steps, jax.tree.map_with_path(slot, state)
+        return steps, jax.tree.map_with_path(slot, new_state)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def _check_one_call(update: Any, grads: Tree, state: Any) -> None:
+    for path in spread_over_calls(update, grads, state):
+        wanted = (
+            "finish each step in one call, since the next batch has other rows (accumulate outside "
+            f"it, as in `optax.MultiSteps(ja.lazy(tx), k)`, or, to stay on rows, {IN_A_SCAN})"
+        )
+        found = f"one that takes several calls for `params{keystr(path)}`"
+        raise ValueError(checks.must("lazy", "tx", wanted, found))
 
 
 def _rows_of(path: tuple[str, ...], leaf: Any, used: dict[tuple[str, ...], Array]) -> Array | None:

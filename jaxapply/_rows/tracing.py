@@ -10,6 +10,7 @@ from jax import Array
 from jax.tree_util import keystr
 
 from .._core import checks
+from .._core.dataflow import arrays_of
 from .._core.indexing import apart, by_columns, written
 from .._core.types import Tree
 from .._jaxpr import without_hijax
@@ -20,7 +21,6 @@ from .._sparse.inlining import inlined
 from .._sparse.obstacles import Cause
 from .._sparse.planning import Goal, RowPlan, planned
 from .._sparse.tracing import traced
-from .._trees import Skeleton, split
 
 OP = "update_rows"
 
@@ -38,11 +38,6 @@ def spread(table: Array, ids: Array, rows: Array) -> Array:
     zeros = jnp.zeros_like(table, rows.dtype)
     index = (apart(ids, ids >= 0),)
     return written(zeros, index, by_columns(rows, table), "add", unique_indices=True)
-
-
-def arrays_of(tree: Tree) -> tuple[list[Any], Skeleton]:
-    """The leaves that JAX can trace, unlike Equinox's functions, and the rest of the tree."""
-    return split(tree, lambda x: hasattr(x, "dtype") or isinstance(x, int | float | complex))
 
 
 def traced_step(

@@ -1,5 +1,7 @@
 """A dense step of an optimizer, of which only the selected rows are computed and kept."""
 
+from collections.abc import Collection
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -11,15 +13,18 @@ from jax import Array
 from jax.tree_util import keystr
 
 from .._core import checks
-from .._core.paths import ends_with, leaves_by_path, path_strings
+from .._core.dataflow import arrays_of
+from .._core.paths import StringPath, leaves_by_path, path_strings
 from .._core.rounding import check_key
+from .._core.skipping import skipping_none
 from .._core.types import Tree, is_none
 from .._jaxpr import evaluate
 from .._sparse.evaluation import run
 from .._sparse.tracing import with_derivative
 from .._step import stepped
+from .cycles import IN_A_SCAN, spread_over_calls
 from .select import Rows, selected_from
-from .tracing import OP, arrays_of, planned_by_hand, spread, traced_step
+from .tracing import OP, planned_by_hand, spread, traced_step
 
 
 def update_rows(
@@ -39,7 +44,8 @@ def update_rows(
     Its cost then depends on the batch and not on the tables.
 
     Args:
-        tx: Any Optax transform. One that needs all the rows of a table is refused.
+        tx: Any Optax transform. One that needs all the rows of a table is refused, as is one that
+            spreads a table's step over several calls.
         grads: The gradient with respect to `rows.params`.
         opt_state: The ordinary, full-size state from `tx.init(params)`.
         params: The full parameters. The step starts from these, and not from the copy in `rows`.
@@ -60,7 +66,8 @@ def update_rows(
     check_key(OP, rounding_key)
     origins, (leaves, skeleton) = leaves_by_path(rows.origins), arrays_of(params)
     paths = [path_strings(x) for x in skeleton.paths()]
-    _check_optimizer(opt_state, extra_args, dict(zip(origins, rows.heights, strict=True)))
+    if origins:
+        _check_extra_args(extra_args)
     moving = origins.keys() & leaves_by_path(grads).keys()
     tables = [i for i, path in enumerate(paths) if path in moving]
 
@@ -71,6 +78,7 @@ def update_rows(
         except (TypeError, ValueError):
             _check_shapes(opt_state, jax.eval_shape(tx.init, params))
             raise
+        _check_one_call(partial(tx.update, **extra_args), full, opt_state, params, moving)
         return *new, *(x for path, x in leaves_by_path(full).items() if path in moving)
 
     old = params, opt_state
@@ -117,24 +125,24 @@ def _check_rows(rows: Rows, params: Tree, grads: Tree) -> None:
             raise ValueError(checks.must(OP, "params" + path, wanted, f"{len(table)} rows"))
 
 
-def _check_optimizer(opt_state: Any, extra_args: Any, heights: dict[tuple[str, ...], int]) -> None:
-    """Refuses what would be wrong for the tables of these `heights`, though no trace shows it."""
-    for name in extra_args.keys() & {"value_fn", "obj_fn", "grad_fn"} if heights else ():
+def _check_extra_args(extra_args: Any) -> None:
+    for name in extra_args.keys() & {"value_fn", "obj_fn", "grad_fn"}:
         wanted = "be left out, since the loss of `rows` does not fit the full tables (use `sparse`)"
         raise ValueError(checks.must(OP, name, wanted, "a function"))
-    for path, node in jax.tree.leaves_with_path(opt_state, _spans_steps):
-        pairs = product(leaves_by_path(node).items() if _spans_steps(node) else (), heights.items())
-        if any(ends_with(own, x) and np.shape(slot)[:1] == (n,) for (own, slot), (x, n) in pairs):
-            name, found = "opt_state" + keystr(path), type(node).__name__
+
+
+def _check_one_call(
+    update: Any, grads: Tree, opt_state: Any, params: Tree, tables: Collection[StringPath]
+) -> None:
+    """Refuses an optimizer that would finish a table's step in a call that has other rows."""
+    for path in spread_over_calls(partial(skipping_none, update, params=params), grads, opt_state):
+        if path_strings(path) in tables:
             wanted = (
                 "finish each step in one call, since the next batch has other rows (select once "
-                "for all the micro-batches, or accumulate their gradients under `sparse`)"
+                f"for all the micro-batches, and {IN_A_SCAN})"
             )
-            raise ValueError(checks.must(OP, name, wanted, found))
-
-
-def _spans_steps(node: Any) -> bool:
-    return type(node).__name__ in ("MultiStepsState", "ApplyEvery", "SAMState", "AccumulationState")
+            found = f"one that takes several calls for `params{keystr(path)}`"
+            raise ValueError(checks.must(OP, "tx", wanted, found))
 
 
 def _check_shapes(opt_state: Any, fresh: Any) -> None:

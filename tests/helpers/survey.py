@@ -51,6 +51,7 @@ MATRICES = partial(jax.tree.map, lambda _: contrib.MuonDimensionNumbers())
 SPECIAL = {
     "adadelta": lambda f: f(0.1),
     "add_decayed_weights": lambda f: f(0.1),
+    "apply_every": lambda f: f(2),
     "chain": lambda f: f(optax.clip(0.1), ADAM),
     "inject_hyperparams": lambda f: f(optax.adamw)(0.1),
     "inject_stateful_hyperparams": lambda f: f(optax.adamw)(0.1),

@@ -127,7 +127,7 @@ def check_update_rows(tx, name=""):
 def test_update_rows(name):
     tx = survey.build(name)
     if among(name, SPAN_CALLS):
-        refused(tx, "`opt_state` must finish each step in one call", name)
+        refused(tx, "`tx` must finish each step in one call", name)
     elif name in NEED_THE_LOSS:
         refused(tx, "`(value|obj)_fn` must be left out", name)
     elif among(name, LEAVE_ROWS, CATCH_UP, ROW_BY_ROW, NOISY):
@@ -186,7 +186,9 @@ def test_sparse_and_jit(name):
 @pytest.mark.slow
 def test_lazy_under_sparse(name):
     tx = ja.lazy(survey.build(name))
-    if among(name, LEAVE_ROWS, CATCH_UP, ROW_BY_ROW):
+    if among(name, SPAN_CALLS):
+        check_refusals(tx, name, "lazy: `tx` must finish each step in one call", STEP_BY_STEP)
+    elif among(name, LEAVE_ROWS, CATCH_UP, ROW_BY_ROW):
         check_runs(tx, name, STEP_BY_STEP, tolerance=1e-8)
     elif name == "flatten":
         check_refusals(tx, name, "lazy: `tx` must keep its slots row by row", STEP_BY_STEP)
@@ -279,7 +281,7 @@ def test_update_rows_refuses_with_the_table_the_cause_and_a_remedy_that_works(na
 
 @each("name", ["MultiSteps", "apply_every", "sam"])
 def test_update_rows_refuses_a_step_that_spans_calls_unless_it_is_off_the_tables(name):
-    refused(survey.build(name), "`opt_state` must finish each step in one call")
+    refused(survey.build(name), "`tx` must finish each step in one call")
     tx = optax.masked(survey.build(name), {x: x == "dense" for x in PARAMS})
     jax.eval_shape(lambda: row_step(name, tx, start(tx), BATCHES[0]))
 
