@@ -1,6 +1,5 @@
 """One whole step of any Optax optimizer."""
 
-import contextlib
 import itertools
 from collections.abc import Mapping
 from functools import partial
@@ -11,9 +10,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from ._core.dataflow import Dataflow, TreeTrace
+from ._core.divisors import divides
 from ._core.rounding import Seed, check_key, is_half, round_randomly, seed_of, widened
 from ._core.skipping import skipping_none
 from ._core.types import Tree, is_none
+from ._core.widening import in_float32, traced_wide
 from ._native import fuse
 
 
@@ -71,32 +73,37 @@ def stepped(
     """
     step = partial(skipping_none, partial(tx.update, **extra_args))
     seed = None if rounding_key is None else seed_of(rounding_key)
-    if seed is not None:
-        # A transform that casts its own slots, as `mu_dtype` does, refuses wide ones in a `cond`.
-        # Any other error is raised again below.
-        with contextlib.suppress(TypeError):
-            wide_state = widened(opt_state)
-            updates, new = step(widened(grads), wide_state, widened(params))
-            new = _round_slots(new, wide_state, opt_state, params, seed)
-            return _added(updates, params, seed), new
-    updates, new = step(grads, opt_state, params)
+    if seed is None or not any(map(is_half, jax.tree.leaves(opt_state))):
+        seen = (grads, params) if seed is None else widened((grads, params))
+        updates, new = step(seen[0], opt_state, seen[1])
+    else:
+        trace = traced_wide(step, tx.init, grads, opt_state, params)
+        updates, new = _with_rounded_slots(trace, opt_state, seed, len(jax.tree.leaves(params)))
     return _added(updates, params, seed), new
 
 
-def _round_slots(new: Any, wide: Any, old: Any, params: Tree, seed: Seed) -> optax.OptState:
-    """The state `new`, in half precision wherever `old` is. It may have gained leaves."""
-    first = len(jax.tree.leaves(params))
+def _with_rounded_slots(
+    trace: TreeTrace, old: optax.OptState, seed: Seed, first: int
+) -> tuple[Tree, optax.OptState]:
+    """The updates and the new state of a traced step, in half precision wherever `old` is.
+
+    The leaves of `old` are numbered from `first`. The new state may have gained others.
+    """
+    updates, new = trace.result.fill(in_float32(trace.jaxpr, *trace.arrays))
     places = {path: i for i, (path, _) in enumerate(jax.tree.leaves_with_path(old))}
-    old, wide = jax.tree.leaves(old), jax.tree.leaves(wide)
+    slots = jax.tree.leaves(old)
+    given = dict(zip(trace.argument.holes(), trace.arrays, strict=True))
+    flow = Dataflow(trace.jaxpr)
+    inputs = dict(zip(given, flow.inputs, strict=True))
 
     def narrowed(path: Any, x: Any) -> Any:
-        if (i := places.get(path)) is None or not is_half(old[i]):
+        if (i := places.get(path)) is None or not is_half(slots[i]):
             return x
-        if x is wide[i]:  # As for a frozen parameter, whose slots need no pass over memory.
-            return old[i]
-        return round_randomly(x, old[i].dtype, seed, first + i, slot=True)
+        if x is given[i]:  # As for a frozen parameter, whose slots need no pass over memory.
+            return slots[i]
+        return round_randomly(x, slots[i].dtype, seed, first + i, divides=divides(flow, inputs[i]))
 
-    return jax.tree.map_with_path(narrowed, new)
+    return updates, jax.tree.map_with_path(narrowed, new)
 
 
 def _added(updates: Tree, params: Tree, seed: Seed | None) -> Tree:

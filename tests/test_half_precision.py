@@ -3,6 +3,7 @@
 import inspect
 import pickle
 from functools import partial
+from unittest import mock
 
 import chex
 import jax
@@ -15,6 +16,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxapply as ja
+from jaxapply._core.rounding import round_randomly
+from jaxapply._step import stepped
 
 each = pytest.mark.parametrize
 halves = each("dtype", ["bfloat16", "float16"])
@@ -102,6 +105,74 @@ def test_with_a_key_optaxs_decay_and_clipping_are_computed_in_float32():
 def test_with_a_key_a_float16_second_moment_does_not_round_to_zero():
     _, state = train(ja.adam(state_dtype=jnp.float16), ONES.astype(jnp.float16), [1e-4], KEY)
     assert (state.v == np.finfo(np.float16).smallest_subnormal).all()
+
+
+@each(
+    "tx, expected",
+    [
+        (optax.adam(1e-3), -0.0060),  # As in float32.
+        (optax.adam(1e-3, mu_dtype=jnp.float16), -0.0060),
+        (optax.apply_if_finite(optax.adam(1e-3, mu_dtype=jnp.float16), 1), -0.0060),
+        (ja.momentum(1.0, 0.9, state_dtype=jnp.float16), -0.1),
+    ],
+    ids=["optax", "mu_dtype", "mu_dtype in a cond", "ours"],
+)
+def test_with_a_key_float16_momentum_dies_away(tx, expected):
+    params, state = train(tx, jnp.zeros(1000, jnp.float16), [0.01] + [0] * 300, KEY)
+    momentum, *_ = (x for x in jax.tree.leaves(state) if x.ndim)
+    assert not momentum.any()
+    # Adam's `nu` of 1e-7 is 6e-8 or 1.2e-7, which lengthens the mean step by 4%.
+    assert_allclose(mean(params), expected, 0.05)
+
+
+F16 = {"state_dtype": jnp.float16}
+DIVISORS = {
+    "adam": (optax.adam(0.1), "nu"),
+    "amsgrad": (ja.adam(amsgrad=True, **F16), "v vhat"),
+    "adabelief": (optax.adabelief(0.1), "nu"),
+    "lamb": (optax.lamb(0.1), "nu"),
+    "centered": (optax.rmsprop(0.1, centered=True, momentum=0.9), "nu"),
+    "clipped momentum": (optax.chain(optax.trace(0.9), optax.clip_by_global_norm(1.0)), ""),
+    "adadelta": (ja.adadelta(**F16), "accum"),
+    "ftrl": (ja.ftrl(0.1, **F16), "accum"),
+    "accumulated": (optax.MultiSteps(optax.yogi(0.1), 2), "nu"),
+}
+
+
+@each("name", DIVISORS)
+def test_with_a_key_only_slots_that_divide_are_kept_above_zero(name):
+    (tx, expected), params = DIVISORS[name], jnp.ones(2, jnp.float16)
+    state = tx.init(params)
+    with mock.patch("jaxapply._step.round_randomly", wraps=round_randomly) as rounding:
+        jax.eval_shape(lambda: stepped(tx, params, state, params, KEY, {}))
+    paths = [path for path, _ in jax.tree.leaves_with_path((params, state))]
+    kept = [paths[x.args[3]][-1].name for x in rounding.call_args_list if x.kwargs.get("divides")]
+    assert kept == expected.split()
+
+
+def test_an_op_keeps_only_the_slot_that_divides_above_zero():
+    zero, grad = jnp.zeros(1, jnp.float16), jnp.float16([1e-4])
+    _, accum, accum_update = ja.apply_adadelta(zero, zero, zero, 1.0, 0.95, 1e-8, grad)
+    assert (accum, accum_update) == (np.finfo(np.float16).smallest_subnormal, 0)
+
+
+def test_with_a_key_float16_momentum_dies_away_in_update_rows():
+    tx, table = optax.sgd(1.0, 0.5), jnp.zeros((9, 100), jnp.float16)
+
+    def step(both, count):
+        rows, key = ja.select_rows(both[0], [3]), jax.random.fold_in(KEY, count)
+        grads = jnp.full_like(rows.params, 1e-6) * (count == 0)
+        return ja.update_rows(tx, grads, both[1], both[0], rows, rounding_key=key), None
+
+    (table, state), _ = jax.lax.scan(step, (table, tx.init(table)), np.arange(40))
+    assert not state[0].trace.any()
+    assert_allclose(mean(table[3]), -2e-6, 0.05)
+
+
+def test_with_a_key_slots_that_a_cond_casts_are_right_on_average():
+    tx = optax.apply_if_finite(optax.adam(1e-3, 0.5, mu_dtype=jnp.bfloat16), 1)
+    _, state = train(tx, ONES, [1] * 1000, KEY)
+    assert_allclose(mean(optax.tree.get(state, "nu")), 1 - 0.999**1000, 0.01)
 
 
 def test_a_key_suits_a_transform_that_casts_its_own_slots_in_a_cond():

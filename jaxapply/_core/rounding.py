@@ -69,7 +69,14 @@ def seed_of(key: Array) -> Seed:
 
 
 def round_randomly(
-    x: Array, dtype: Any, seed: Seed, leaf: int, *, rows: Array | None = None, slot: bool = False
+    x: Array,
+    dtype: Any,
+    seed: Seed,
+    leaf: int,
+    *,
+    rows: Array | None = None,
+    divides: bool = False,
+    slot: bool = False,
 ) -> Array:
     """`x` in `dtype`: one of its two neighbours there, and the nearer one more often.
 
@@ -80,17 +87,19 @@ def round_randomly(
         seed: From `seed_of`.
         leaf: The leaf's number. A step numbers the leaves of `(params, opt_state)` in order.
         rows: The number of each row of `x` in the leaf, if `x` is not all of it.
-        slot: The leaf is optimizer state, where only 0 may become 0.
+        divides: A step divides by the leaf, so only 0 may become 0. That is the one exception to
+            being right on average, since a divisor of 0 would make the next step enormous.
+        slot: The same as `divides`.
     """
     if x.dtype == dtype or not _is_narrow(np.dtype(dtype)):
         return x.astype(dtype)
     salt = _mixed(_mixed(np.array([leaf + 1], np.uint32)))[0] | np.uint32(1)
-    return _round_leaf(x.astype(jnp.float32), seed, salt, rows, np.dtype(dtype), slot)
+    return _round_leaf(x.astype(jnp.float32), seed, salt, rows, np.dtype(dtype), divides or slot)
 
 
 @partial(jax.jit, static_argnums=(4, 5))  # So that leaves of one shape are traced once.
 def _round_leaf(
-    x: Array, seed: Seed, salt: Array, rows: Array | None, dtype: np.dtype, slot: bool
+    x: Array, seed: Seed, salt: Array, rows: Array | None, dtype: np.dtype, nonzero: bool
 ) -> Array:
     sharding = jax.typeof(x).sharding
     sharding = sharding if sharding.mesh.explicit_axes else None
@@ -104,7 +113,7 @@ def _round_leaf(
         else:
             index = lax.broadcasted_iota(jnp.uint32, x.shape, axis, out_sharding=sharding)
         code = (code + index) * stride
-    return rounded(x, _mixed(code, salt), dtype, slot)
+    return rounded(x, _mixed(code, salt), dtype, nonzero)
 
 
 def _mixed(code: Any, odd: Any = _ODD) -> Any:

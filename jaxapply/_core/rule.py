@@ -25,7 +25,7 @@ class Rule:
     Attributes:
         apply: From `(grad, *slots, **settings)`, computes `(update, *slots)`.
         slots: The names of the slots, in the op's order.
-        squares: The slots that hold squared gradients, which must not round to zero.
+        divisors: The slots of squares that the step divides by, which must not round to zero.
         flags: The settings that choose a formula. The others are traced.
         kinds: "f" for floating variables, "fc" if complex ones work too.
         reads_var: `apply` takes the variable before `grad`, and returns the new one for `update`.
@@ -36,7 +36,7 @@ class Rule:
 
     apply: Callable[..., tuple[Array, ...]]
     slots: tuple[str, ...] = ()
-    squares: tuple[str, ...] = ()
+    divisors: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     kinds: str = "f"
     reads_var: bool = False
@@ -106,7 +106,7 @@ class Rule:
             **dict(flags),
         )
         return [first] + [
-            round_square(x, old.dtype) if name in self.squares else x.astype(old.dtype)
+            round_square(x, old.dtype) if name in self.divisors else x.astype(old.dtype)
             for name, x, old in zip(self.slots, new, slots, strict=True)
         ]
 

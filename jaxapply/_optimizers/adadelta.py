@@ -34,7 +34,7 @@ def _from_new_slots(
     return -lr * sqrt(old) * scaled, accum, accum_update
 
 
-ADADELTA = Rule(_adadelta, ("accum", "accum_update"), squares=("accum", "accum_update"), kinds="fc")
+ADADELTA = Rule(_adadelta, ("accum", "accum_update"), divisors=("accum",), kinds="fc")
 _FOR_OPTAX = replace(ADADELTA, apply=_from_new_slots, entangled=True)
 
 

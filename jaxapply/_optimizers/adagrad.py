@@ -30,7 +30,7 @@ def _rowwise_adagrad(grad: Array, accum: Array, *, lr: Array, epsilon: Array) ->
     return -along_rows(lr / (sqrt(accum) + epsilon), grad) * grad, accum
 
 
-ADAGRAD = Rule(_adagrad, ("accum",), squares=("accum",), flags=("update_slots",), kinds="fc")
+ADAGRAD = Rule(_adagrad, ("accum",), divisors=("accum",), flags=("update_slots",), kinds="fc")
 ROWWISE_ADAGRAD = Rule(_rowwise_adagrad, ("accum",), rowwise=True)
 
 

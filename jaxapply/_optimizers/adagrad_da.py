@@ -35,7 +35,7 @@ def _adagrad_da(
 
 
 _SLOTS = "gradient_accumulator", "gradient_squared_accumulator"
-ADAGRAD_DA = Rule(_adagrad_da, _SLOTS, squares=_SLOTS[1:], reads_var=True)
+ADAGRAD_DA = Rule(_adagrad_da, _SLOTS, divisors=_SLOTS[1:], reads_var=True)
 
 
 def apply_adagrad_da(

@@ -51,8 +51,8 @@ def _ada_max(
     return -lr / (1 - beta1_power) * (m / (v + epsilon)), m, v
 
 
-ADAM = Rule(_adam, ("m", "v"), squares=("v",), flags=("use_nesterov",), kinds="fc")
-AMSGRAD = Rule(_adam, ("m", "v", "vhat"), squares=("v", "vhat"), flags=ADAM.flags)
+ADAM = Rule(_adam, ("m", "v"), divisors=("v",), flags=("use_nesterov",), kinds="fc")
+AMSGRAD = Rule(_adam, ("m", "v", "vhat"), divisors=("v", "vhat"), flags=ADAM.flags)
 ADA_MAX = Rule(_ada_max, ("m", "v"))
 
 

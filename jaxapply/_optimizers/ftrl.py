@@ -61,7 +61,7 @@ def _ftrl_or_rest(
 FTRL = Rule(
     _ftrl,
     ("accum", "linear"),
-    squares=("accum",),
+    divisors=("accum",),
     flags=("multiply_linear_by_lr",),
     reads_var=True,
     limits=_limits,

@@ -32,7 +32,7 @@ def _lamb(
     return var - ratio * lr * direction, m, v
 
 
-_LAMB = Rule(_lamb, ("m", "v"), squares=("v",), reads_var=True)
+_LAMB = Rule(_lamb, ("m", "v"), divisors=("v",), reads_var=True)
 
 
 def _with_step(step: Array, **hypers: Array) -> dict[str, Array]:

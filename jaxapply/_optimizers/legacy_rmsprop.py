@@ -19,8 +19,8 @@ def _rmsprop(
     return -lr * grad / (sqrt(ms - mg[0] ** 2 if mg else ms) + eps), ms, *mg
 
 
-_RMSPROP = Rule(_rmsprop, ("ms",), squares=("ms",))
-_CENTERED_RMSPROP = Rule(_rmsprop, ("ms", "mg"), squares=("ms",))
+_RMSPROP = Rule(_rmsprop, ("ms",), divisors=("ms",))
+_CENTERED_RMSPROP = Rule(_rmsprop, ("ms", "mg"), divisors=("ms",))
 
 
 class LegacyRMSpropState(NamedTuple):

@@ -31,7 +31,7 @@ def _nadam(
     return -lr * direction / (sqrt(weights["of_v"] * v) + eps), m, v
 
 
-_NADAM = Rule(_nadam, ("m", "v"), squares=("v",))
+_NADAM = Rule(_nadam, ("m", "v"), divisors=("v",))
 
 
 class LegacyNadamState(NamedTuple):

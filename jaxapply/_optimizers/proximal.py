@@ -33,7 +33,7 @@ def _proximal_adagrad(
 _LIMITS = {"lr": POSITIVE, "l1": NON_NEGATIVE, "l2": NON_NEGATIVE}
 PROXIMAL_GRADIENT_DESCENT = Rule(_proximal_gradient_descent, reads_var=True)
 PROXIMAL_ADAGRAD = Rule(
-    _proximal_adagrad, ("accum",), squares=("accum",), reads_var=True, limits=lambda: _LIMITS
+    _proximal_adagrad, ("accum",), divisors=("accum",), reads_var=True, limits=lambda: _LIMITS
 )
 _WITH_WARM_UP = replace(PROXIMAL_ADAGRAD, limits=lambda: _LIMITS | {"lr": NON_NEGATIVE})
 

@@ -39,8 +39,8 @@ def _centered_rms_prop(
     return update, mg, ms, mom
 
 
-RMS_PROP = Rule(_rms_prop, ("ms", "mom"), squares=("ms",), kinds="fc")
-CENTERED_RMS_PROP = Rule(_centered_rms_prop, ("mg", "ms", "mom"), squares=("ms",), kinds="fc")
+RMS_PROP = Rule(_rms_prop, ("ms", "mom"), divisors=("ms",), kinds="fc")
+CENTERED_RMS_PROP = Rule(_centered_rms_prop, ("mg", "ms", "mom"), divisors=("ms",), kinds="fc")
 
 
 def apply_rms_prop(

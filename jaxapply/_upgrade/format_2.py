@@ -83,6 +83,6 @@ def _up_to_date(
         then = (jnp.where(stamp[0] == 0, clock[i + 4], stamp[i]) for i in range(4, 8))
         moved += left(new, *clock[4:8]) - jnp.exp(log_kept) * left(old, *then)
     return (var + jnp.where(steps != 0, moved, 0)).astype(param.dtype), {
-        name: x.astype(slots[name].dtype) if name == pushes else round_square(x, slots[name].dtype)
+        name: round_square(x, slots[name].dtype) if name == divides else x.astype(slots[name].dtype)
         for name, x in new.items()
     }

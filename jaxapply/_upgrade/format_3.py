@@ -161,7 +161,12 @@ def _up_to_date(
         for name, vector in zip(_vector_names(layout), vectors, strict=True)
     }
     new_table, *new_slots = _by_live_formula(layout, [table, *slots], entries)
-    rounded = [round_square(new, old.dtype) for new, old in zip(new_slots, slots, strict=True)]
+    features = [feature for _, own in layout for feature in own]
+    divisors = {x for kind, arrays in features if kind == "quotient" for x in arrays[1:]}
+    rounded = [
+        round_square(new, old.dtype) if number in divisors else new.astype(old.dtype)
+        for (number, _), new, old in zip(layout[1:], new_slots, slots, strict=True)
+    ]
     return new_table.astype(table.dtype), rounded
 
 
