@@ -11,6 +11,7 @@ from jax.extend import core, source_info_util
 
 from .._jaxpr import Equation, bind, loop_parts, opened
 from .._ref.cell import SCOPE
+from .loops import advanced
 
 
 @dataclass(eq=False)
@@ -93,10 +94,16 @@ def _apply(equation: Equation, operands: list[Any]) -> Sequence[Any]:
 
         def step(carry: Any, parts: Any) -> Any:
             values, results = call(loop.body, loop.constants, carry[0], carry[1] + parts)
-            return (values, results[:count]), results[count:]
+            new = results[:count]
+            if loop.is_batched:
+                new = advanced(test(carry), new, carry[1])
+            return (values, new), results[count:]
+
+        def test(carry: Any) -> Any:
+            return _run(loop.test, *loop.test_constants, *carry[1])[0]
 
         def goes_on(carry: Any) -> Any:
-            return _run(loop.test, *loop.test_constants, *carry[1])[0]
+            return test(carry).any() if loop.is_batched else test(carry)
 
         (values, results), stacks = loop.run(step, (values, loop.starts), loop.stacked, goes_on)
         results += stacks or []

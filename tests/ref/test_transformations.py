@@ -45,6 +45,28 @@ def test_the_condition_of_a_loop_may_update_too(inside):
     assert (ja.function(inside(loop))(), tests, steps) == (3, 4, 3)
 
 
+@each("inside", [lambda f: f, ja.sparse], ids=["plain", "sparse"])
+@each("reader", ["condition", "body", "both"])
+def test_each_item_of_a_vmapped_loop_stops_in_its_own_time(reader, inside):
+    def doubling(limit, factor):
+        def loop(x, key):
+            def double(carry):
+                return carry[0] * factor(), jax.random.fold_in(carry[1], 0)
+
+            x, key = jax.lax.while_loop(lambda carry: carry[0].sum() < limit(), double, (x, key))
+            return x, jax.random.key_data(key)
+
+        return jax.vmap(jax.vmap(loop, (0, None)), (0, None))
+
+    limit, factor = ja.Ref(10.0).value, ja.Ref(2.0).value
+    limit = (lambda: 10.0) if reader == "body" else limit
+    factor = (lambda: 2.0) if reader == "condition" else factor
+    arguments = np.float32([[[1, 0], [3, 0]], [[20, 1], [4, 2]]]), jax.random.key(0)
+    values, keys = ja.function(inside(doubling(limit, factor)))(*arguments)
+    assert values.tolist() == [[[16, 0], [12, 0]], [[20, 1], [8, 4]]]
+    assert_array_equal(keys, doubling(lambda: 10.0, lambda: 2.0)(*arguments)[1])
+
+
 def test_bodies_that_jax_has_cached_serve_other_functions_too():
     ref = ja.Ref(0)
     jitted = jax.jit(lambda: ref.assign_add(10).value())
