@@ -1,7 +1,7 @@
 """Reads the options of `jax.jit` that refer to arguments, for functions that flatten their own."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,8 +78,9 @@ class Options:
 
     @classmethod
     def read(cls, function: Callable[..., Any], keywords: dict[str, Any]) -> "Options":
-        jax.jit(function, **keywords)  # It refuses bad options, in its own words.
-        others = dict(keywords)
+        # An iterator can be read only once.
+        others = {key: tuple(x) if isinstance(x, Iterator) else x for key, x in keywords.items()}
+        jax.jit(function, **others)  # It refuses bad options, in its own words.
         static = _take_pair("static", others, function)
         donated = _take_pair("donate", others, function)
         shardings = others.pop("in_shardings", None), others.pop("out_shardings", None)
@@ -98,11 +99,11 @@ class Options:
 
     def shardings_of(self, arguments: Arguments) -> Any:
         """`in_shardings` as a prefix of `arguments`. The option skips static arguments."""
-        args, _ = arguments
-        static_by_position, static_by_keyword = self.static.flags(arguments)
+        args, kwargs = arguments
+        static_by_position, _ = self.static.flags(arguments)
         traced = [i for i, is_static in enumerate(static_by_position) if not is_static]
         given = self.in_shardings
-        if given is not None and not all(static_by_keyword.values()):
+        if given is not None and kwargs:
             raise ValueError("`in_shardings` must go with positional arguments, got a keyword")
         if not isinstance(given, tuple | list):
             given = [given] * len(traced)
@@ -123,10 +124,11 @@ def _take_pair(kind: str, keywords: dict[str, Any], function: Callable[..., Any]
 
 
 def _as_tuple(option: Any) -> tuple[Any, ...] | None:
+    """An option that names one argument or several. An array of no dimensions is one number."""
     if option is None:
         return None
-    is_several = isinstance(option, Iterable) and not isinstance(option, str)
-    return tuple(option) if is_several else (option,)
+    is_one = isinstance(option, str) or getattr(option, "ndim", None) == 0
+    return tuple(option) if isinstance(option, Iterable) and not is_one else (option,)
 
 
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:

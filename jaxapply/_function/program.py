@@ -22,6 +22,7 @@ from .loops import repaired
 # With any other kind, `checkpoint` would read and write again in the backward pass.
 _new_reference = partial(jax.new_ref, kind="no_grad_no_remat")
 
+_OPTIONS_THAT_NEED_A_CALL = "in_shardings", "out_shardings", "device", "backend", "compiler_options"
 
 _CHOSEN: ContextVar[Any] = ContextVar("chosen", default=None)
 
@@ -76,11 +77,16 @@ class RefProgram:
     ) -> None:
         jax.make_jaxpr(lambda zero: self._trace(fun, arrays, Scope(passed, zero)))(False)
         self.captured, self.may_fail = self.cells[len(passed) :], _calls_out(self.jaxpr)
-        self.is_safe, self.inlines = False, not {"in_shardings", "out_shardings"} & set(options)
+        self.is_safe = False
+        self.inlines = all(options.get(x) is None for x in _OPTIONS_THAT_NEED_A_CALL)
         kept = [self.cells[i].sharding for i in self.written]
         wanted = spread(options.get("out_shardings"), self.structure)
         results = [x for place, x in enumerate(wanted) if place not in self.returned]
-        options = options | {"out_shardings": kept + results}
+        options = dict(options)
+        if jax.tree.leaves(kept + results):  # `device` and `backend` refuse even a list of None.
+            options["out_shardings"] = kept + results
+        else:
+            options.pop("out_shardings", None)
         skipped = 1 + len(self.read)
         options["donate_argnums"] = 0, *(skipped + i for i in options["donate_argnums"])
         if "in_shardings" in options:
