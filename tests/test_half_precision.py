@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import warnings
 from functools import partial
 from unittest import mock
 
@@ -245,5 +246,18 @@ def test_orbax_widens_half_precision_slots_into_a_fresh_state(tmp_path):
         checkpointer.save(tmp_path / "run", STORED)
         checkpointer.wait_until_finished()
         params, state = checkpointer.restore(tmp_path / "run", (GRADS, tx.init(GRADS)))
+    chex.assert_trees_all_equal(state, optax.tree.cast_like(STORED[1], tx.init(GRADS)), strict=True)
+    chex.assert_trees_all_equal(ja.apply_gradients(tx, GRADS, state, params)[0], FOURTH)
+
+
+def test_upgrade_widens_the_slots_that_orbax_restores_into_an_item(tmp_path):
+    """Unlike `StandardCheckpointer`, this one takes only the structure of its target."""
+    tx = ja.adam(0.1)
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", STORED)
+        with warnings.catch_warnings(action="ignore"):  # It asks for shardings.
+            restored = checkpointer.restore(tmp_path / "run", item=(GRADS, tx.init(GRADS)))
+    chex.assert_trees_all_equal_dtypes(restored, STORED)
+    params, state = ja.upgrade(tx, *restored)
     chex.assert_trees_all_equal(state, optax.tree.cast_like(STORED[1], tx.init(GRADS)), strict=True)
     chex.assert_trees_all_equal(ja.apply_gradients(tx, GRADS, state, params)[0], FOURTH)
