@@ -1,5 +1,6 @@
 """Arithmetic that rules share, guarded so that derivatives stay finite and NaN stays visible."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,6 +28,20 @@ def scalar_dtype(arrays: Any) -> np.dtype:
 def along_rows(x: Array, table: Array) -> Array:
     """`x`, a scalar or one entry for each row of `table`, shaped to broadcast against it."""
     return jnp.expand_dims(x, range(1, table.ndim)) if x.ndim else x
+
+
+Square = Callable[[Array], Array]
+"""How a rule squares: `plain_square` or `squared_magnitude`. They agree on real numbers."""
+
+
+def plain_square(x: Array) -> Array:
+    """`x * x`, which TensorFlow takes even of a complex gradient, although it then diverges."""
+    return x**2
+
+
+def squared_magnitude(x: Array) -> Array:
+    """`abs(x) ** 2`, in the dtype of `x`."""
+    return (x.real**2 + x.imag**2).astype(x.dtype) if jnp.iscomplexobj(x) else x**2
 
 
 def mix(average: Array, sample: Array, decay: Array) -> Array:

@@ -1,8 +1,8 @@
 """A rule is an optimizer's maths on one array, as a plain function."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax import Array
 
 from . import checks
 from .indexing import shard_like
-from .numerics import wide
+from .numerics import squared_magnitude, wide
 from .rounding import round_square
 
 Flags = tuple[tuple[str, bool], ...]
@@ -27,7 +27,8 @@ class Rule:
         slots: The names of the slots, in the op's order.
         divisors: The slots of squares that the step divides by, which must not round to zero.
         flags: The settings that choose a formula. The others are traced.
-        kinds: "f" for floating variables, "fc" if complex ones work too.
+        kinds: "f" for floating variables, "fc" if complex ones work too. Such a rule with
+            `divisors` takes a `square`, which by default is TensorFlow's.
         reads_var: `apply` takes the variable before `grad`, and returns the new one for `update`.
         limits: Given the flags, the ranges that the op enforces.
         entangled: The slots share work or read one another, so XLA would copy them.
@@ -43,6 +44,13 @@ class Rule:
     limits: Callable[..., Limits] = lambda **flags: {}
     entangled: bool = False
     rowwise: bool = False
+
+    @cached_property
+    def by_magnitude(self) -> "Rule":
+        """This rule with `abs(x) ** 2` for each square, so that it converges on complex numbers."""
+        if "c" not in self.kinds or not self.divisors:
+            return self
+        return replace(self, apply=partial(self.apply, square=squared_magnitude))
 
     def checked_flags(self, op: str, given: Mapping[str, Any]) -> Flags:
         """The settings among `given` that choose a formula."""

@@ -22,9 +22,15 @@ Derive = Callable[..., dict[str, Array]]
 
 
 class Transform(optax.GradientTransformationExtraArgs):
-    """One of our transforms, whose `learning_rate` is its checked number or schedule."""
+    """One of our transforms.
+
+    Attributes:
+        learning_rate: Its checked number or schedule.
+        as_in_tensorflow: The same transform, but for TensorFlow's square of a complex gradient.
+    """
 
     learning_rate: Any
+    as_in_tensorflow: "Transform"
 
 
 def per_row(param: Any, value: Any, dtype: Any, *trailing: int) -> Array:
@@ -68,6 +74,15 @@ def check_params(op: str, params: Tree, reason: str) -> None:
     """Refuses a call of `update` without the parameters."""
     if params is None:
         raise ValueError(checks.must(op, "params", f"be passed to `update`, since {reason}", None))
+
+
+def check_real(op: str, name: str, value: Any, kinds: str = "f") -> None:
+    """Refuses a complex value, with the remedy, unless "c" is among the `kinds` that work."""
+    if "c" not in kinds and jnp.issubdtype(
+        getattr(value, "dtype", type(value)), np.complexfloating
+    ):
+        wanted = "be real (wrap the optimizer in `optax.contrib.split_real_and_imaginary`)"
+        raise TypeError(checks.must(op, name, wanted, jnp.result_type(value)))
 
 
 def check_state(op: str, state: Any, state_type: type) -> None:
@@ -115,7 +130,9 @@ def transform(
         def full(value: Any, path: Any, param: Any) -> Array:
             if _has_no_gradient(param):
                 return jnp.zeros_like(param)  # As in Optax, so that each slot mirrors `params`.
-            param = checks.template(op, "params" + jax.tree_util.keystr(path), param, rule.kinds)
+            name = "params" + jax.tree_util.keystr(path)
+            check_real(op, name, param, rule.kinds)
+            param = checks.template(op, name, param, rule.kinds)
             dtype = slot_dtype or wide(jax.dtypes.canonicalize_dtype(param.dtype))
             if checks.kind(param.dtype) == "c":
                 dtype = jnp.promote_types(dtype, jnp.complex64)
@@ -129,7 +146,9 @@ def transform(
         }
         return state_type(count=jnp.zeros((), jnp.int32), **slots)
 
-    def update(updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, Any]:
+    def update(
+        rule: Rule, /, updates: Tree, state: Any, params: Tree = None, **_: Any
+    ) -> tuple[Tree, Any]:
         if rule.reads_var:
             check_params(op, params, "this optimizer computes their new values")
         check_state(op, state, state_type)
@@ -158,8 +177,9 @@ def transform(
         slots = {slot: structure.unflatten([leaf[slot] for leaf in new]) for slot in rule.slots}
         return structure.unflatten([leaf.get("update") for leaf in new]), state_type(count, **slots)
 
-    result = Transform(init, update)
-    result.learning_rate = given["lr"]
+    result = Transform(init, partial(update, rule.by_magnitude))
+    result.as_in_tensorflow = Transform(init, partial(update, rule))
+    result.learning_rate = result.as_in_tensorflow.learning_rate = given["lr"]
     return result
 
 
@@ -186,6 +206,7 @@ def _checked(
     op: str, rule: Rule, state_dtype: np.dtype | None, path: str, grad: Any, parts: dict[str, Any]
 ) -> tuple[Any, list[Any], Any]:
     """The variable, if the rule reads it, the slots and the gradient of one leaf."""
+    check_real(op, "updates" + path, grad, rule.kinds)
     arrays = {name: checks.array(op, name + path, x, rule.kinds) for name, x in parts.items()}
     # Slots say nothing about the parameter's dtype if they have their own, or may be wider.
     telling = rule.slots and not (state_dtype or rule.rowwise or is_half(grad))

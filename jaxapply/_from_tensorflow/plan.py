@@ -8,7 +8,7 @@ from typing import Any
 import optax
 
 from .._core import checks
-from .._core.transform import value_at
+from .._core.transform import Transform, value_at
 from .._core.types import ScalarOrSchedule, Tree
 from . import table
 from .accumulation import accumulate
@@ -86,6 +86,8 @@ class Plan:
         """The whole transform. Its `init` passes each fresh state through `carry`, if given."""
         rate = self._per_step(rate)
         step = self.recipe.factory(learning_rate=rate, **self.arguments)
+        if isinstance(step, Transform):
+            step = step.as_in_tensorflow
         applies = not self.decays or any(self.decays.values())
         weight_decay = (applies and self.settings.get("weight_decay")) or 0.0
         tx = _carrying(step, carry)

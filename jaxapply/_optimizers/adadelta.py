@@ -7,7 +7,7 @@ import optax
 from jax import Array
 
 from .._core.dense import dense
-from .._core.numerics import divide, ema, sqrt
+from .._core.numerics import Square, divide, ema, plain_square, sqrt
 from .._core.rule import Rule
 from .._core.sparse import sparse
 from .._core.transform import hyper, transform
@@ -15,22 +15,29 @@ from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Val
 
 
 def _adadelta(
-    grad: Array, accum: Array, accum_update: Array, *, lr: Array, rho: Array, epsilon: Array
+    grad: Array,
+    accum: Array,
+    accum_update: Array,
+    *,
+    lr: Array,
+    rho: Array,
+    epsilon: Array,
+    square: Square = plain_square,
 ) -> tuple[Array, ...]:
-    accum = ema(accum, grad**2, rho)
+    accum = ema(accum, square(grad), rho)
     delta = sqrt(accum_update + epsilon) / sqrt(accum + epsilon) * grad
-    return -lr * delta, accum, ema(accum_update, delta**2, rho)
+    return -lr * delta, accum, ema(accum_update, square(delta), rho)
 
 
 def _from_new_slots(
-    grad: Array, *slots: Array, lr: Array, rho: Array, epsilon: Array
+    grad: Array, *slots: Array, lr: Array, rho: Array, epsilon: Array, square: Square = plain_square
 ) -> tuple[Array, ...]:
     # Optax adds the update after the slots have been overwritten. An update that read the old
     # `accum_update` would therefore need an array of its own, so this recovers the old
     # `accum_update + epsilon` from the new slots. That loses no digits, as every term is positive.
-    _, accum, accum_update = _adadelta(grad, *slots, lr=lr, rho=rho, epsilon=epsilon)
+    _, accum, accum_update = _adadelta(grad, *slots, lr=lr, rho=rho, epsilon=epsilon, square=square)
     scaled = grad / sqrt(accum + epsilon)
-    old = divide(accum_update + rho * epsilon, rho + (1 - rho) * scaled**2)
+    old = divide(accum_update + rho * epsilon, rho + (1 - rho) * square(scaled))
     return -lr * sqrt(old) * scaled, accum, accum_update
 
 

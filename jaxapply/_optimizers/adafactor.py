@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from .._core import checks
 from .._core.numerics import ema, is_inexact, sqrt, wide
-from .._core.transform import check_params, check_state, hyper, value_at
+from .._core.transform import check_params, check_real, check_state, hyper, value_at
 from .._core.types import ScalarOrSchedule, Tree
 
 OP = "adafactor"
@@ -63,6 +63,7 @@ def _adafactor(
 
 def _checked(path: str, grad: Any, var: Any, slots: list[Any]) -> tuple[Array, Array]:
     """The gradient and the variable of one leaf, which must suit each other and the slots."""
+    check_real(OP, "params" + path, var)
     var = checks.array(OP, "params" + path, var, "f")
     shape, is_wide = var.shape, getattr(grad, "dtype", None) == wide(var.dtype)
     grad = checks.operand(OP, "updates" + path, grad, grad.dtype if is_wide else var.dtype, shape)

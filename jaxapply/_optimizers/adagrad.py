@@ -9,7 +9,7 @@ from jax import Array
 
 from .._core.checks import NON_NEGATIVE, POSITIVE, concrete
 from .._core.dense import dense
-from .._core.numerics import along_rows, sqrt
+from .._core.numerics import Square, along_rows, plain_square, sqrt
 from .._core.rule import Rule
 from .._core.sparse import sparse
 from .._core.transform import hyper, number, transform
@@ -17,10 +17,16 @@ from .._core.types import DType, Duplicates, Scalar, ScalarOrSchedule, Tree, Val
 
 
 def _adagrad(
-    grad: Array, accum: Array, *, lr: Array, epsilon: Array | int = 0, update_slots: bool = True
+    grad: Array,
+    accum: Array,
+    *,
+    lr: Array,
+    epsilon: Array | int = 0,
+    update_slots: bool = True,
+    square: Square = plain_square,
 ) -> tuple[Array, ...]:
     if update_slots:
-        accum += grad**2
+        accum += square(grad)
     return -lr * grad / (sqrt(accum) + epsilon), accum
 
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from .._core.checks import flag
 from .._core.dense import dense
-from .._core.numerics import mix, running_max, sqrt
+from .._core.numerics import Square, mix, plain_square, running_max, sqrt
 from .._core.rule import Rule
 from .._core.transform import hyper, transform
 from .._core.types import DType, Scalar, ScalarOrSchedule, Tree
@@ -26,9 +26,10 @@ def _adam(
     beta2: Array,
     epsilon: Array,
     use_nesterov: bool = False,
+    square: Square = plain_square,
 ) -> tuple[Array, ...]:
     m = mix(m, grad, beta1)
-    v = mix(v, grad**2, beta2)
+    v = mix(v, square(grad), beta2)
     vhat = tuple(running_max(largest, v) for largest in vhat)  # AMSGrad alone has this slot.
     direction = grad * (1 - beta1) + beta1 * m if use_nesterov else m
     rate = lr * sqrt(1 - beta2_power) / (1 - beta1_power)

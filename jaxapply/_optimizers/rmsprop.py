@@ -1,13 +1,13 @@
 """RMSProp (Tieleman and Hinton, 2012) and its centered form (Graves, 2013)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import optax
 from jax import Array
 
 from .._core.checks import data_type, flag, must
 from .._core.dense import dense
-from .._core.numerics import mix, sqrt
+from .._core.numerics import Square, mix, plain_square, sqrt
 from .._core.rule import Rule
 from .._core.sparse import sparse
 from .._core.transform import hyper, number, transform
@@ -24,15 +24,16 @@ def _rms_prop(
     rho: Array,
     momentum: Array,
     epsilon: Array,
+    square: Square = plain_square,
 ) -> tuple[Array, ...]:
-    ms = mix(ms, grad**2, rho)
-    variance = ms if mg is None else ms - mg**2
+    ms = mix(ms, square(grad), rho)
+    variance = ms if mg is None else ms - square(mg)
     mom = mom * momentum + grad * lr / sqrt(variance + epsilon)
     return -mom, ms, mom
 
 
 def _centered_rms_prop(
-    grad: Array, mg: Array, ms: Array, mom: Array, *, rho: Array, **hypers: Array
+    grad: Array, mg: Array, ms: Array, mom: Array, *, rho: Array, **hypers: Any
 ) -> tuple[Array, ...]:
     mg = mix(mg, grad, rho)
     update, ms, mom = _rms_prop(grad, ms, mom, mg, rho=rho, **hypers)

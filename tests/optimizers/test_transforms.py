@@ -217,17 +217,58 @@ def test_scale_by_form_is_the_optimizer_without_its_rate(name):
     close(trained(tx), stepped(getattr(ja, name)(0.1, **options)))
 
 
-def test_complex_parameters():
-    params, _ = train(ja.adagrad(1.0, 3.0), jnp.complex64(0), jnp.complex64([2j]) * 2**-0.5)
-    np.testing.assert_allclose(params, -(2**0.5) * 1j, rtol=1e-6)  # accum = 3 + g * g = 1
-
-
-def test_complex_parameters_converge_as_pairs_of_real_ones():
-    tx, z = optax.contrib.split_real_and_imaginary(ja.adam(0.05)), jnp.complex64(1 + 1j)
+def descended(tx, start, steps=20):
+    """Where `tx` takes `start` on `abs(z) ** 2`, given the conjugate of JAX's gradient."""
 
     def descend(both, _):
         grad = jax.grad(lambda z: abs(z) ** 2)(both[0]).conj()
         return ja.apply_gradients(tx, grad, both[1], both[0]), None
 
-    (z, _), _ = jax.lax.scan(descend, (z, tx.init(z)), length=300)
-    assert abs(z) < 1e-3
+    return jax.lax.scan(descend, (start, tx.init(start)), length=steps)[0][0]
+
+
+ON_COMPLEX = {
+    "adam": ja.adam(0.05),
+    "nesterov with decay": ja.with_weight_decay(ja.adam(0.05, nesterov=True), 0.1),
+    "adagrad": ja.adagrad(0.3),
+    "adadelta": ja.adadelta(1.0, eps=1e-3),
+    "centered rmsprop": ja.rmsprop(0.02, momentum=0.5, centered=True),
+}
+
+
+@each("name", ON_COMPLEX)
+def test_a_complex_parameter_descends_as_a_real_one_of_its_size_does(name):
+    size = descended(ON_COMPLEX[name], jnp.float32(2))
+    assert abs(size) < 1.5
+    z = descended(ON_COMPLEX[name], jnp.complex64(1.2 + 1.6j))
+    np.testing.assert_allclose(z, (0.6 + 0.8j) * complex(size), 1e-4)
+
+
+def test_adam_converges_on_a_complex_parameter():
+    assert abs(descended(ja.adam(0.05), jnp.complex64(1 + 2j), 300)) < 1e-5
+
+
+@each("optimizer", ALL, ids=str)
+def test_complex_parameters_are_taken_or_refused_with_a_remedy(optimizer):
+    tx, z = optimizer(), jnp.ones(2, jnp.complex64)
+    takes = {
+        "gradient_descent",
+        "momentum",
+        "keras_momentum",
+        "adagrad",
+        "adadelta",
+        "rmsprop",
+        "adam",
+    }
+    if optimizer.name not in takes or "amsgrad" in optimizer.ours:
+        with pytest.raises(TypeError, match=r"must be real .*split_real_and_imaginary"):
+            tx.update(z, tx.init(z), z)
+        tx = optax.contrib.split_real_and_imaginary(tx)
+    assert jax.eval_shape(lambda: tx.update(z, tx.init(z), z))[0].dtype == z.dtype
+
+
+def test_a_converted_optimizer_squares_a_complex_gradient_as_tensorflow_does():
+    settings = {"learning_rate": 1.0, "initial_accumulator_value": 3.0, "epsilon": 0.0}
+    tx = ja.from_keras_config({"class_name": "Adagrad", "config": settings})
+    params, _ = train(tx, jnp.complex64(0), jnp.complex64([2j]) * 2**-0.5)
+    np.testing.assert_allclose(params, -(2**0.5) * 1j, rtol=1e-6)  # accum = 3 + g * g = 1
