@@ -55,6 +55,7 @@ def apply_gradients(
     return fuse(
         lambda old: stepped(tx, grads, old[1], old[0], rounding_key, extra_args),
         (params, opt_state),
+        has_weights=True,
     )
 
 

@@ -3,12 +3,14 @@
 Each function here is given the plain JAX code that defines its result, and that runs everywhere
 else. This package knows jaxprs, and nothing of optimizers.
 
+    tail          finds the part of a whole step that is worth a `fuse`
     primitive     carries a jaxpr to the lowering, which chooses between it and a rewrite
     moves         the ways to read and write rows, which a jaxpr has as equations of their own
     graph         which values of the jaxpr a loop can compute, by the list in `operations`
     fusion        groups its results into loops
     terms         finds the sums of rows that a loop can add up as it goes
     calls         turns a group into a `program`, and a custom call
+    readers       what that call must wait for, so that XLA copies nothing around it
     elementwise   a program, as vector instructions
     body          those for some elements, or for a row
     loops         the dense and row loops around a body
@@ -48,13 +50,16 @@ State = TypeVar("State")
 Extras = TypeVar("Extras")
 
 
-def fuse(step: Callable[[State], State], state: State) -> State:
-    """`step(state)`, whose leaves are written over those of `state`."""
-    return fuse_with_extras(lambda state: (step(state), None), state)[0]
+def fuse(step: Callable[[State], State], state: State, *, has_weights: bool = False) -> State:
+    """`step(state)`, whose leaves are written over those of `state`.
+
+    If that `has_weights`, which a loss may read, it gets no loops where XLA would copy them.
+    """
+    return fuse_with_extras(lambda state: (step(state), None), state, has_weights=has_weights)[0]
 
 
 def fuse_with_extras(
-    step: Callable[[State], tuple[State, Extras]], state: State
+    step: Callable[[State], tuple[State, Extras]], state: State, *, has_weights: bool = False
 ) -> tuple[State, Extras]:
     """Like `fuse`, for a step that has other results too."""
     old, old_rest = split(state, _is_array)
@@ -73,7 +78,7 @@ def fuse_with_extras(
         after = zip(new_leaves, graph.outputs, strict=True)
         return with_loops(graph, {x: before[leaf] for leaf, x in after if leaf in before})
 
-    results = rewritable("fuse", flat, old, rewrite)
+    results = rewritable("fuse", flat, old, rewrite, range(len(old) if has_weights else 0))
     old_leaves, new_leaves = old_rest.holes(), new_rests[-1].holes()
     return new_rests[-1].fill(results)
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
+from jax.interpreters import mlir
 
 from .._jaxpr import Equation, Var, new_var, opened, shape
 from . import hashing, loops
@@ -14,6 +16,7 @@ from .graph import Graph
 from .moves import Mask, Put, Sums, Take
 from .operations import WIDEST, dtype, has_rows, width
 from .program import Node, Program
+from .readers import unordered_readers
 from .terms import Total
 
 _CACHED = 2**18  # The elements of a table whose rows a loop need not request ahead.
@@ -136,11 +139,15 @@ class LoopCall:
         else:
             name = loops.rows(program, "all") if self.by_rows else loops.dense(program)
         aliases = tuple((i + bool(self.ids), j) for i, j in self.aliases.items())
+        operands = [*self.operands, *earlier]
+        if not self.ids:
+            return [*self._listings(), _after_readers(name, operands, self.results, aliases)]
+        return [*self._listings(), *self._in_place_call(name, operands, aliases)]
+
+    def _listings(self) -> list[Equation]:
+        """The calls that list the terms of each sum."""
         listed = [(x.places, x.operand) for x in self.totals.values() if x.places]
-        return [
-            *(_call(hashing.lists(), [places], [operand]) for places, operand in listed),
-            *self._in_place_call(name, [*self.operands, *earlier], aliases),
-        ]
+        return [_call(hashing.lists(), [places], [operand]) for places, operand in listed]
 
     def _in_place_call(self, name: str, operands: list[Var], aliases: Any) -> list[Equation]:
         """The call of a row loop, which writes a reshaped table in the shape that it had before.
@@ -148,7 +155,7 @@ class LoopCall:
         The elements lie in the same order, but XLA would copy a table between the two.
         """
         results, reshapes = list(self.results), []
-        for position, result in aliases if self.ids else ():
+        for position, result in aliases:
             reshape = self.graph.maker.get(operands[position])
             if (
                 reshape
@@ -171,3 +178,25 @@ def _call(name: str, operands: list[Var], results: list[Var], aliases: Any = ())
 def _custom_call(name: str, operands: Any, results: Any, aliases: Any) -> Equation:
     call = jax.ffi.ffi_call(name, results, input_output_aliases=dict(aliases))
     return jax.make_jaxpr(call)(*operands).eqns[-1]
+
+
+def _after_readers(name: str, operands: list[Var], results: list[Var], aliases: Any) -> Equation:
+    """Like `_call`, and it waits for whatever else reads the operands that it overwrites."""
+    params = {"name": name, "aliases": aliases, "types": tuple(x.aval for x in results)}
+    return _call(name, operands, results, aliases).replace(primitive=_dense_loop_p, params=params)
+
+
+def _lower_dense_loop(context: Any, *operands: Any, name: str, aliases: Any, types: Any) -> Any:
+    overwritten = [operands[position] for position, _ in aliases]
+    readers = unordered_readers(context.module_context, overwritten, operands)
+    # Of an operand's type, the lowering needs only the rank, for its layout.
+    stand_ins = [jax.core.ShapedArray(tuple(x.type.shape), np.float32) for x in readers]
+    context = context.replace(avals_in=[*context.avals_in, *stand_ins])
+    lower = jax.ffi.ffi_lowering(name, operand_output_aliases=dict(aliases))
+    return lower(context, *operands, *readers)
+
+
+_dense_loop_p = core.Primitive("dense_loop")
+_dense_loop_p.multiple_results = True
+_dense_loop_p.def_abstract_eval(lambda *_, types, **unused: types)
+mlir.register_lowering(_dense_loop_p, _lower_dense_loop, cacheable=False)

@@ -14,6 +14,7 @@ from .program import Program
 from .runtime import Loop, data, length, size
 
 _GRAIN = 2**15  # The elements that repay waking a thread.
+_DENSE_GRAIN = 2**16  # More, since that thread is often busy with the rest of a gradient.
 _LONGEST = 2**19  # The elements in a chunk: a long run for memory, but a short wait for the last.
 _MISS = 16  # A row costs about as much as this many more elements, for its trip to memory.
 _TERMS = 8  # A guess at the terms in a sum.
@@ -26,7 +27,7 @@ def dense(program: Program) -> str:
     """`program` on every element."""
     f = Loop()
     Body(f, program, itertools.count()).elements(f.start, f.stop)
-    return f.register(lambda f: size(f.result(0)), _GRAIN, _LONGEST)
+    return f.register(lambda f: size(f.result(0)), _DENSE_GRAIN, _LONGEST)
 
 
 @cache

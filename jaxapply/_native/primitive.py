@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval as pe
 
 from .._jaxpr import Equation, evaluate, is_plain, opened
 from . import runtime
+from .readers import are_out_of_sight
 
 Kind = Literal["fuse", "in order", "move", "distinct"]
 """What an equation stands for."""
@@ -38,9 +39,13 @@ def _staged(values: Sequence[Any]) -> bool:
 
 def may_apply(values: Sequence[Any]) -> bool:
     """Whether loops may serve a step on these arrays, as far as its trace can tell."""
-    if os.environ.get("JAXAPPLY_NATIVE") == "0" or not _staged(values):
+    return _staged(values) and may_serve([jax.typeof(x) for x in values])
+
+
+def may_serve(types: Sequence[Any]) -> bool:
+    """Whether loops may serve a step on arrays of these types."""
+    if os.environ.get("JAXAPPLY_NATIVE") == "0":
         return False
-    types = [jax.typeof(x) for x in values]
     if not all(isinstance(x, jax.core.ShapedArray) for x in types):
         return False
     symbolic = any(jax.export.is_symbolic_dim(n) for x in types for n in x.shape)
@@ -66,8 +71,12 @@ def rewritable(
     plain: Callable[[Operands], Sequence[Any]],
     operands: Operands,
     rewrite: Rewrite | None = None,
+    weights: range = range(0),
 ) -> Sequence[Any]:
-    """`plain(operands)`, from a tree of arrays to a list. What it closes over comes after those."""
+    """`plain(operands)`, from a tree of arrays to a list. What it closes over comes after those.
+
+    The rewrite is given up if it cannot see what else reads the leaves at the positions `weights`.
+    """
     args, tree = jax.tree.flatten(operands)
     if not may_apply(args):
         return plain(operands)
@@ -82,7 +91,9 @@ def rewritable(
     if not is_plain(traced):
         return results
     jaxpr = jax.make_jaxpr(closed)(*values)
-    return native_p.bind(*values, kind=kind, tree=tree, jaxpr=jaxpr, rewrite=rewrite)
+    return native_p.bind(
+        *values, kind=kind, tree=tree, jaxpr=jaxpr, rewrite=rewrite, weights=weights
+    )
 
 
 def kind_of(equation: Equation) -> Kind | None:
@@ -95,13 +106,16 @@ def operands_of(equation: Equation) -> Any:
     return tree.unflatten(equation.invars[: tree.num_leaves])
 
 
-def _lower(context: Any, *args: Any, jaxpr: Any, rewrite: Rewrite | None, **unused: Any) -> Any:
+def _lower(
+    context: Any, *args: Any, jaxpr: Any, rewrite: Rewrite | None, weights: range, **unused: Any
+) -> Any:
     def lower(function: Callable[..., Any] | None) -> Any:
         function = function or partial(evaluate, jaxpr)
         return mlir.lower_fun(function, multiple_results=True)(context, *args)
 
     try:
         serves = rewrite and _is_for_one_cpu(context) and runtime.available()
+        serves = serves and not are_out_of_sight(context.module_context, [args[i] for i in weights])
         return lower(rewrite(jaxpr) if rewrite and serves else None)
     except Exception as error:
         results = lower(None)  # If this fails too, the loops are not to blame.
@@ -120,4 +134,5 @@ def _is_for_one_cpu(context: Any) -> bool:
     )
 
 
-mlir.register_lowering(native_p, _lower)
+# JAX lowers a cacheable primitive apart from the program, where `readers` would find nothing.
+mlir.register_lowering(native_p, _lower, cacheable=False)

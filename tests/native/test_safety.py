@@ -181,7 +181,7 @@ def test_any_pool_gets_each_element_done_once(mode, pool):
     }
     callbacks = {f"XLA_FFI_{name}": CALLBACK(x) for name, x in callbacks.items()}
     api = abi.Api(**{name: ctypes.cast(x, ctypes.c_void_p) for name, x in callbacks.items()})
-    x, ones = fenced(300_007, "float32", 0), np.ones(300_007, np.float32)
+    x, ones = fenced(500_009, "float32", 0), np.ones(500_009, np.float32)
     ids = np.random.RandomState(0).randint(0, 9999, len(x), np.int32)
     with ThreadPoolExecutor(6) as threads:
         if mode == "dense":
