@@ -15,6 +15,7 @@ from .._sparse.schedule import GroupPlaces
 from .advice import PassCounter
 from .backlog import Backlog, placed_ledger
 from .deferred import Deferred, stored
+from .dense import with_dense_loops
 
 
 @dataclass(frozen=True)
@@ -132,15 +133,17 @@ class CompiledStep:
         return donated - kept - self.read_behind - set(self._forwarded.values())
 
     @cached_property
+    def _program(self) -> Interpretation:
+        return with_dense_loops(self.interpretation, self._donated)
+
+    @cached_property
     def _overwritten(self) -> dict[int, int]:
         """For each result that is written over a donated array, that array's position.
 
         JAX gives each result the first donated array of its type that is still free. So these
         come first among both the operands and the results, whatever order the function has.
         """
-        pairs = {
-            i: result for result, i in self.interpretation.in_place.items() if i in self._donated
-        }
+        pairs = {i: result for result, i in self._program.in_place.items() if i in self._donated}
         return {result: i for i, result in pairs.items()}
 
     @cached_property
@@ -154,7 +157,7 @@ class CompiledStep:
 
     @cached_property
     def _jitted(self) -> Any:
-        step, interpretation, groups = self._step, self.interpretation, self._groups
+        step, interpretation, groups = self._step, self._program, self._groups
         array_order, result_order = self._array_order, self._result_order
         count = len(array_order)
 
