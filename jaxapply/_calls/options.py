@@ -78,8 +78,8 @@ class Options:
 
     @classmethod
     def read(cls, function: Callable[..., Any], keywords: dict[str, Any]) -> "Options":
-        # An iterator can be read only once.
-        others = {key: tuple(x) if isinstance(x, Iterator) else x for key, x in keywords.items()}
+        iterators = {key: tuple(x) for key, x in keywords.items() if isinstance(x, Iterator)}
+        others: dict[str, Any] = keywords | iterators  # An iterator can be read only once.
         jax.jit(function, **others)  # It refuses bad options, in its own words.
         static = _take_pair("static", others, function)
         donated = _take_pair("donate", others, function)

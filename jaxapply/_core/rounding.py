@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._jaxpr import Equation, nested
 from . import checks
 from .types import Tree
 
 _ODD = np.uint32(0x735A2D97)
+_KEPT_ABOVE_ZERO = "jaxapply.kept_above_zero"
 
 NAME = "jaxapply.rounded"
 Seed = tuple[Array, Array]
@@ -27,6 +29,11 @@ def named(function: Any) -> Any:
     """The function, with the name by which the interpreter knows a call of it for a rounding."""
     function.__name__ = NAME
     return function
+
+
+def keeps_above_zero(call: Equation) -> bool:
+    """Whether this call of `rounded` is for a slot that its step divides by."""
+    return any(_KEPT_ABOVE_ZERO in str(x.source_info.name_stack) for x in nested([call]))
 
 
 def check_key(op: str, key: Any) -> None:
@@ -133,7 +140,8 @@ def rounded(x: Array, bits: Array | None, dtype: np.dtype, nonzero: bool) -> Arr
     if nonzero and dtype != jnp.bfloat16:
         # The square of an ordinary gradient is too small for float16, although the gradient is not.
         least = float(jnp.finfo(dtype).smallest_subnormal)
-        x = jnp.where(jnp.abs(x) < least, jnp.sign(x) * least, x)
+        with jax.named_scope(_KEPT_ABOVE_ZERO):
+            x = jnp.where(jnp.abs(x) < least, jnp.sign(x) * least, x)
     return x.astype(dtype) if bits is None else _neighbour(dtype, x, bits)
 
 
