@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.tree_util import tree_flatten
 
-from .._calls.atomic import Atomic
+from .._calls.handlers import with_handlers_inside
 from .._calls.options import Options
 from .._ref.cell import SCOPE, Traced
 from .._ref.variable import Ref
@@ -202,8 +202,8 @@ class Function:
                 return fun(*args, **kwargs)
 
             flat.__name__ = getattr(fun, "__name__", "function")
-            with Atomic((), at_once=_untraced):
-                program = RefProgram(flat, arrays, [x._cell for x in refs.values()], options)
+            trace = partial(RefProgram, flat, arrays, [x._cell for x in refs.values()], options)
+            program = with_handlers_inside(_untraced, trace)
             alive.update({id(x): watch(x) for x in (cell.owner() for cell in program.captured)})
             objects = [alive[x]() if type(x) is int else values[i] for i, x in enumerate(parts)]
             # Each program that captures the same cells would have the same bindings.
