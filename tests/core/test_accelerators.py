@@ -19,12 +19,13 @@ from compiled import (
     lowered,
     program_of_a_read,
 )
+from jax.tree_util import Partial
 from recorded import recorded
 from steps import in_calls
 
 import jaxapply as ja
 from jaxapply._core import sequence
-from jaxapply._core.repeats import distinct
+from jaxapply._core.repeats import by_sorting, distinct
 
 each = pytest.mark.parametrize
 NAMED = {str(case): case for case in cases.ALL}
@@ -98,15 +99,41 @@ def momentum(var, lr, grad, ids):
 
 @each("width", [1, sequence._WINDOW // 7])
 def test_rounds_keep_the_order_of_each_ids_steps(width):
-    """The wider rows make a round take several windows. Some ids lie outside the table."""
-    random = np.random.RandomState(0)
-    var, grad = (cases.draw(random, (n, width), "float32") for n in (40, 90))
-    arguments = var, np.float32(0.1), grad, np.int32(random.zipf(1.3, 90) % 43 - 2)
+    """The wider rows make a round take several windows. Two of the ids lie outside the table."""
+    random, stretch = np.random.RandomState(0), sequence._STRETCH
+    repeats = [3, 1, stretch - 1, stretch, 0, stretch + 1, 2 * stretch, 2, 1, 1, 2 * stretch + 1, 2]
+    ids = random.permutation(np.arange(-1, 11, dtype="int32").repeat(repeats))
+    var, grad = (cases.draw(random, (n, width), "float32") for n in (10, len(ids)))
+    arguments = var, np.float32(0.1), grad, ids
     expected = momentum_in_numpy(*arguments)
     np.testing.assert_allclose(as_on_a_gpu(momentum, *arguments), expected, 1e-5, 1e-5)
 
 
-def test_there_are_as_many_rounds_as_the_longest_run_has_ids(monkeypatch):
+def test_a_turn_takes_at_least_16_repeats(monkeypatch):
+    turns, while_loop = [], jax.lax.while_loop
+
+    def counting(goes_on, body, start):
+        def counted(carry):
+            jax.debug.callback(lambda: turns.append(None))
+            return body(carry)
+
+        return while_loop(goes_on, counted, start)
+
+    @jax.jit
+    def count_repeats(ids):
+        ones, leader = jnp.ones((len(ids), 64)), by_sorting((ids,))
+        add = Partial(lambda rows, x: [rows[0] + x])
+        return sequence.in_rounds(add, [0 * ones], ones, leader)[0][leader, 0]
+
+    monkeypatch.setattr(jax.lax, "while_loop", counting)
+    ids = np.int32(np.random.RandomState(0).zipf(1.1, 8192) % 10**7)
+    _, places, repeats = np.unique(ids, return_inverse=True, return_counts=True)
+    np.testing.assert_array_equal(count_repeats(ids), repeats[places])
+    jax.effects_barrier()
+    assert 0 < len(turns) <= repeats.max() / 16
+
+
+def test_only_the_longest_run_of_an_id_decides_the_rounds(monkeypatch):
     turns = []
 
     def counting(goes_on, body, carry):
@@ -114,14 +141,21 @@ def test_there_are_as_many_rounds_as_the_longest_run_has_ids(monkeypatch):
             turns.append(carry := body(carry))
         return carry
 
+    monkeypatch.setattr(sequence, "_STRETCH", 2)
     monkeypatch.setattr(jax.lax, "while_loop", counting)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cpu, default: default(*x))
     monkeypatch.setattr("jaxapply._core.checks.concrete", lambda x: None)  # Lets padding pass.
     ids = np.int32([*range(50), *range(20), 7, *[-1] * 29])
     with jax.disable_jit():
         var = momentum(np.zeros(50, "float32"), 1.0, np.ones(100, "float32"), ids)
-    assert len(turns) == 3
+    assert len(turns) == 2
     np.testing.assert_allclose(var[np.array([7, 8, 30])], [-5.61, -2.9, -1], rtol=1e-6)
+
+
+def test_each_batch_under_vmap_has_its_own_rounds():
+    ids = np.int32([np.arange(50) % 2, np.arange(50), np.zeros(50)])
+    scale = jax.vmap(lambda ids: ja.scatter_mul(jnp.ones(50), ids, 2.0))
+    assert as_on_a_gpu(scale, ids)[:, :2].tolist() == [[2**25, 2**25], [2, 2], [2**50, 1]]
 
 
 @each("derivative", [jax.jacrev, jax.jacfwd, jax.hessian])
@@ -139,7 +173,7 @@ def test_derivatives_of_rounds_match_finite_differences(derivative):
 
 
 def test_rounds_take_a_batch_of_any_length():
-    var, grad, ids = np.ones((5, 2), "float32"), np.ones((6, 2), "float32"), np.arange(6) % 4
+    var, grad, ids = np.ones((5, 2), "float32"), np.ones((50, 2), "float32"), np.arange(50) % 2
     shapes = jax.export.symbolic_args_specs((grad, jnp.array(ids)), ("n, 2", "n"))
     step = for_an_accelerator(partial(momentum, var, 0.1), *shapes)
     np.testing.assert_allclose(step(grad, ids), momentum_in_numpy(var, 0.1, grad, ids), 1e-6)
