@@ -14,7 +14,7 @@ from ._core.call import Call
 from ._core.indexing import Index, narrow, put, replicate
 from ._core.sequence import in_sequence
 from ._core.types import Value
-from ._core.visits import natively, on_the_last, on_the_sum, on_the_total, visit
+from ._core.visits import natively, on_the_last, on_the_sum, on_the_total, visit, visit_in_xla
 
 # How each op combines a stored value with a new one. On bools, add is OR and sub is XOR.
 _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
@@ -89,7 +89,11 @@ def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Arr
         repeats = on_the_last
     elif how in ("add", "sub") and table.dtype in (jnp.float16, jnp.bfloat16):
         repeats = on_the_sum  # Added one by one, small updates would be lost to rounding.
-    elif how in _JAX_SCATTERS and table.dtype not in (bool, jnp.bfloat16):
+    elif how in ("min", "max") and table.dtype == jnp.bfloat16:
+        on_cpu = partial(visit_in_xla, step, in_sequence)  # There JAX's widens the whole table.
+        plain = partial(jax.lax.platform_dependent, cpu=on_cpu, default=by_jax)
+        return natively(plain, step, [table], index, updates)[0]
+    elif how in _JAX_SCATTERS and table.dtype != bool:
         return natively(by_jax, step, [table], index, updates)[0]
     elif jax.export.is_symbolic_dim(shape[0]):
         repeats = in_sequence
@@ -97,7 +101,7 @@ def _scatter_kernel(how: str, depth: int, table: Array, ids: Array, updates: Arr
         repeats = in_sequence  # The product of the updates may overflow where the result does not.
     elif how == "div":
         repeats = partial(_in_sequence_on_cpu, _integer_quotients)
-    else:  # JAX's own scatter would touch the whole table, or not be differentiable, or not exist.
+    else:  # JAX's own scatter would not be differentiable, or not exist.
         repeats = partial(_in_sequence_on_cpu, partial(on_the_total, _COMBINE[how]))
     return visit(step, repeats, [table], index, updates)[0]
 

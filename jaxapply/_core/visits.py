@@ -34,16 +34,25 @@ def visit(
 
     The last of the entries with one index is their leader, and only its new row counts.
     """
-
-    def plain(tables: Tables, index: Index, operands: Array, *settings: Any) -> Tables:
-        rows = [take(table, index) for table in tables]
-        ids = apart(index[0], jnp.stack(index).min(0) >= 0)  # Padding is not a repeat.
-        leader = leaders((ids, *index[1:]))
-        new = repeats(Partial(step, *settings), rows, operands, leader)
-        write = partial(jax.lax.platform_dependent, cpu=_put_all, default=_put_leaders)
-        return [write(x, (ids, *index[1:]), y, leader) for x, y in zip(tables, new, strict=True)]
-
+    plain = partial(visit_in_xla, step, repeats)
     return natively(plain, step, tables, index, operands, *settings, summed=repeats is on_the_sum)
+
+
+def visit_in_xla(
+    step: Callable[..., Any],
+    repeats: Callable[..., Any],
+    tables: Tables,
+    index: Index,
+    operands: Array,
+    *settings: Any,
+) -> Tables:
+    """`visit` in plain JAX, for where no native loop runs."""
+    rows = [take(table, index) for table in tables]
+    ids = apart(index[0], jnp.stack(index).min(0) >= 0)  # Padding is not a repeat.
+    leader = leaders((ids, *index[1:]))
+    new = repeats(Partial(step, *settings), rows, operands, leader)
+    write = partial(jax.lax.platform_dependent, cpu=_put_all, default=_put_leaders)
+    return [write(x, (ids, *index[1:]), y, leader) for x, y in zip(tables, new, strict=True)]
 
 
 def _put_all(table: Array, index: Index, rows: Array, leader: Array) -> Array:

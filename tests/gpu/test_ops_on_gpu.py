@@ -12,6 +12,7 @@ import jaxapply as ja
 pytestmark = h100.needs_plugin
 each = pytest.mark.parametrize
 
+NAMED = {str(case): case for case in cases.ALL}
 HEIGHT, WIDTH, BATCH = 10**7, 64, 8192
 BYTES_OF_ROWS = 4 * BATCH * WIDTH
 
@@ -34,6 +35,24 @@ def test_a_dense_op_is_one_pass_in_place(case):
     assert not program.all_loops
     pointers = 8 * len(case.state_names)  # XLA lists the results of a fusion, and of the program.
     assert program.scratch <= pointers and program.new_bytes <= pointers
+
+
+def test_a_turn_of_the_loop_over_repeats_takes_few_launches():
+    """`test_accelerators.py` runs the loop, and counts its turns."""
+    program = compiled_op(NAMED["SparseApplyAdagrad"])
+    (loop,) = program.all_loops
+    assert len(loop.turn.launches) <= 6
+    assert not loop.turn.copies and not loop.turn.waits
+    assert len(program.launches) <= 28
+    assert program.scratch + program.new_bytes <= 7 * BYTES_OF_ROWS
+
+
+@each("dtype", ["float32", "bfloat16"])
+@each("name", ["ScatterMin", "ScatterMax"])
+def test_a_scatter_of_extremes_is_one_launch(name, dtype):
+    program = compiled_op(NAMED[name], dtype)
+    assert len(program.launches) == 1
+    assert program.scratch == program.new_bytes == 0
 
 
 def jit_of_sparse(step, **options):
