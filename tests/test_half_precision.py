@@ -114,12 +114,13 @@ def test_with_a_key_a_float16_second_moment_does_not_round_to_zero():
         (optax.adam(1e-3), -0.0060),  # As in float32.
         (optax.adam(1e-3, mu_dtype=jnp.float16), -0.0060),
         (optax.apply_if_finite(optax.adam(1e-3, mu_dtype=jnp.float16), 1), -0.0060),
+        (optax.MultiSteps(optax.sgd(1.0, 0.9, accumulator_dtype=jnp.float16), 2), -0.05),
         (ja.momentum(1.0, 0.9, state_dtype=jnp.float16), -0.1),
     ],
-    ids=["optax", "mu_dtype", "mu_dtype in a cond", "ours"],
+    ids=["optax", "mu_dtype", "mu_dtype in a cond", "cast and cast back", "ours"],
 )
 def test_with_a_key_float16_momentum_dies_away(tx, expected):
-    params, state = train(tx, jnp.zeros(1000, jnp.float16), [0.01] + [0] * 300, KEY)
+    params, state = train(tx, jnp.zeros(1000, jnp.float16), [0.01] + [0] * 500, KEY)
     momentum, *_ = (x for x in jax.tree.leaves(state) if x.ndim)
     assert not momentum.any()
     # Adam's `nu` of 1e-7 is 6e-8 or 1.2e-7, which lengthens the mean step by 4%.

@@ -1,7 +1,7 @@
 """Computes an optimizer's step in float32, even if it casts its slots, as with `mu_dtype`."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._jaxpr import Equation, Flat, bind, body, dtype, evaluate
+from .._jaxpr import Equation, Flat, bind, body, dtype, evaluate, nested, opened
 from .dataflow import TreeTrace
 from .rounding import is_half, widened
 from .types import Tree
@@ -47,8 +47,8 @@ def _as_init_makes_it(init: Callable[[Tree], Any], state: Any, wide_params: Tree
 
 def in_float32(jaxpr: Any, *operands: Any) -> list[Any]:
     """The results of a jaxpr, none of which is rounded to half precision on the way."""
-    if not any(is_half(x) for x in jaxpr.out_avals):
-        return evaluate(jaxpr, *operands)
+    if not _has_half_precision(opened(jaxpr)[0].eqns):
+        return widened(evaluate(jaxpr, *operands))
     flat = Flat(jaxpr, _body_if_it_has_half_precision)
     values = flat.constants | dict(zip(flat.inputs, operands, strict=True))
     for equation in flat.equations:
@@ -57,10 +57,13 @@ def in_float32(jaxpr: Any, *operands: Any) -> list[Any]:
     return [_wide(values[x], x) for x in flat.outputs]
 
 
+def _has_half_precision(equations: Iterable[Equation]) -> bool:
+    return any(is_half(var.aval) for x in nested(equations) for var in (*x.invars, *x.outvars))
+
+
 def _body_if_it_has_half_precision(equation: Equation) -> Any:
     is_jit = equation.primitive.name == "jit"  # Other calls may have their own derivatives.
-    has_half = any(is_half(x.aval) for x in (*equation.invars, *equation.outvars))
-    return body(equation) if is_jit and has_half else None
+    return body(equation) if is_jit and _has_half_precision([equation]) else None
 
 
 def _wide(value: Any, var: Any) -> Any:
