@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import time
 import warnings
 from pathlib import Path
 
@@ -10,27 +11,20 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Otherwise JAX leaves PyTorch little of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # Only the races of data parallelism use both.
+os.environ["KERAS_BACKEND"] = "jax"
 
-from . import everyday, ops, report, rows, transforms
+from . import everyday, ops, report, rows, transforms, whole
 from .race import race, settings
 
 # A suite yields the name of each race, and a function that builds its contenders.
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(ops.dense, ops.bfloat16, ops.undonated, ops.sizes),
-        *(transforms.apply_gradients, transforms.two_calls, transforms.rounding, transforms.tree),
-        *(
-            rows.rows,
-            rows.variants,
-            rows.adamw,
-            rows.scaling,
-            rows.shares,
-            rows.compiles,
-            rows.sparse,
-        ),
+        *(whole.whole, whole.keras, rows.adamw, rows.rows, rows.variants),
+        *(rows.scaling, rows.shares, rows.compiles),
         *(everyday.everyday, everyday.growth, everyday.by_nature),
-        ops.eager,
+        *(transforms.apply_gradients, transforms.two_calls, transforms.rounding),
+        *(ops.dense, ops.bfloat16, ops.undonated, ops.sizes, rows.sparse, ops.eager),
     )
 }
 
@@ -41,7 +35,7 @@ add("--match", type=re.compile, default="", metavar="REGEX", help="search in 'su
 add("--list", action="store_true", help="name the races instead of running them")
 add("--rounds", type=int, default=settings.rounds, help="turns for each contender")
 add("--scale", type=int, default=1, help="shrink the arrays by this factor")
-add("--write", type=Path, metavar="PAGE.md", help="write the tables, and a chart as PAGE.png")
+add("--write", type=Path, metavar="PAGE.md", help="renew these suites there, and PAGE.png")
 options = parser.parse_args()
 
 warnings.filterwarnings("ignore", "jit: .* densely")  # Some races are of such steps.
@@ -57,12 +51,21 @@ if options.list:
     print(*(f"{suite}: {work}" for suite in chosen for work in chosen[suite]), sep="\n")
     parser.exit()
 
+is_partial = set(options.only) != set(SUITES)
+if options.write and options.match.pattern:
+    parser.error("--write renews whole suites; choose them with --only, and leave out --match")
+if options.write and is_partial and not report.can_be_renewed(options.write):
+    parser.error(
+        f"{options.write} was measured with other hardware, versions or options; "
+        "run every suite, or write to another page"
+    )
+
 print(report.machine())
-sections, results = [], {}
+titles, sections = {name: x.__doc__ for name, x in SUITES.items()}, {}
 for suite in filter(chosen.get, chosen):
-    races = [race(work, build()) for work, build in chosen[suite].items()]
-    results |= {f"{suite}: {x.work}": x for x in races}
-    sections.append(f"## {SUITES[suite].__doc__}\n\n{report.table(races)}")
-    print(f"\n{sections[-1]}", flush=True)
+    start = time.perf_counter()
+    races = [x for work, build in chosen[suite].items() for x in race(work, build())]
+    sections[suite] = report.section(titles[suite], races)
+    print(f"\n{sections[suite]} It took {time.perf_counter() - start:.0f} s.", flush=True)
 if options.write:
-    report.write(options.write, sections, results)
+    report.write(options.write, titles, sections)

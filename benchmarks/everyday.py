@@ -80,8 +80,7 @@ def everyday():
     """A stacked hash grid, and a table on each device, under `ja.jit`"""
     for name, tx in OPTIMIZERS.items():
         yield f"{name}, a hash grid of 16 x 2¹⁹ x 2", partial(_hash_grid, tx)
-    for name, tx in OPTIMIZERS.items():
-        yield f"{name}, the embedding, by `pmean` over all devices", partial(_data_parallel, tx)
+    yield "AdamW, the embedding, by `pmean` over all devices", partial(_data_parallel, ADAMW)
 
 
 def _squares(table, ids):
@@ -99,25 +98,26 @@ def _many_steps(tx, state, batches):
 
 
 def growth():
-    """A program with ten times as many parts, under `ja.jit`. A speed of 0.1 is in proportion"""
+    """AdamW with ten times as many parts, under `ja.jit`. A speed of 0.1 is in proportion"""
 
-    def build(program, tx, few, measures_compiling):
+    def build(program, few, measures_compiling):
         shape = settings.size(10**6), 16
 
         def contender(count):
-            step, batches = partial(program, tx), _random_ids(shape[0], count, settings.size(256))
+            step, batches = (
+                partial(program, ADAMW),
+                _random_ids(shape[0], count, settings.size(256)),
+            )
             if not measures_compiling:
-                return _contender(step, tx, shape, batches, jit=ON_ROWS, agrees=False)
+                return _contender(step, ADAMW, shape, batches, jit=ON_ROWS, agrees=False)
             table = jax.ShapeDtypeStruct(shape, jnp.float32)
-            return compiling(step, (table, jax.eval_shape(tx.init, table)), batches[0], jit=ON_ROWS)
+            state = table, jax.eval_shape(ADAMW.init, table)
+            return compiling(step, state, batches[0], jit=ON_ROWS)
 
         return {US: contender(10 * few), "the short program": contender(few)}
 
-    for program, parts, few in (_many_lookups, "lookups", 10), (_many_steps, "unrolled steps", 3):
-        for name, tx in OPTIMIZERS.items():
-            work = f"{name}, {10 * few} {parts} against {few}"
-            yield f"{work}, compiling", partial(build, program, tx, few, True)
-            yield f"{work}, running", partial(build, program, tx, few, False)
+    yield "100 lookups against 10, running", partial(build, _many_lookups, 10, False)
+    yield "30 unrolled steps against 3, compiling", partial(build, _many_steps, 3, True)
 
 
 def by_nature():

@@ -13,20 +13,18 @@ from jaxapply._native import fuse
 from . import peers
 from .race import ON_CPU, US, Contender, jitted, settings, values
 
+# One op for each formula. The variants that are left out differ by an operation or two.
 DENSE = [
     "AssignAddVariableOp",
-    *("ApplyGradientDescent", "ApplyProximalGradientDescent", "ApplyMomentum"),
-    *("ApplyKerasMomentum", "ApplyAdagrad", "ApplyAdagradV2", "ApplyProximalAdagrad"),
-    *("ApplyAdagradDA", "ApplyAdadelta", "ApplyRMSProp", "ApplyCenteredRMSProp", "ApplyFtrl"),
-    *("ApplyFtrlV2", "ApplyAdam", "ApplyAdamWithAmsgrad", "ApplyAdaMax", "ApplyAddSign"),
-    "ApplyPowerSign",
+    *("ApplyGradientDescent", "ApplyProximalGradientDescent", "ApplyMomentum", "ApplyAdagrad"),
+    *("ApplyProximalAdagrad", "ApplyAdagradDA", "ApplyAdadelta", "ApplyRMSProp", "ApplyFtrl"),
+    *("ApplyAdam", "ApplyAdaMax", "ApplyAddSign", "ApplyPowerSign"),
 ]
 FUSED = {
     "ApplyGradientDescent": ("SGD", {}),
     "ApplyMomentum": ("SGD", {"momentum": 0.9}),
     "ApplyAdagrad": ("Adagrad", {}),
     "ApplyAdam": ("Adam", {}),
-    "ApplyAdamWithAmsgrad": ("Adam", {"amsgrad": True}),
 }
 NUMBERS = {
     **{"lr": 0.1, "alpha": 0.1, "momentum": 0.9, "rho": 0.8, "epsilon": 0.01, "global_step": 3},
@@ -101,9 +99,8 @@ def dense():
 
 def sizes():
     """Dense ops by size, float32"""
-    for name in "ApplyAdam", "ApplyFtrl":
-        for power in range(14, 23, 2):
-            yield f"{name}, 2^{power}", partial(_float32, name, 2**power)
+    for power in range(14, 23, 2):
+        yield f"ApplyAdam, 2^{power}", partial(_float32, "ApplyAdam", 2**power)
 
 
 def bfloat16():
@@ -116,7 +113,7 @@ def bfloat16():
             "TensorFlow": peers.tf_op(op, *inputs, agrees=False),  # It rounds more often.
         }
 
-    for name in "ApplyGradientDescent", "ApplyAddSign", "ApplyAdam", "ApplyFtrl":
+    for name in "ApplyGradientDescent", "ApplyAdam":
         yield name, partial(build, Op(name))
 
 
@@ -127,8 +124,7 @@ def undonated():
         inputs = op.inputs(settings.size(2**24))
         return {US: op.contender(*inputs, donate=False), "donating": op.contender(*inputs)}
 
-    for name in "ApplyGradientDescent", "ApplyMomentum", "ApplyAdam", "ApplyFtrl":
-        yield name, partial(build, Op(name))
+    yield "ApplyAdam", partial(build, Op("ApplyAdam"))
 
 
 def _eager(op, on_refs):

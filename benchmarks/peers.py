@@ -25,7 +25,7 @@ if tf:
     tf.config.set_visible_devices([], "GPU")
 
 
-def _cycling(step, batches, result):
+def cycling(step, batches, result):
     batches = itertools.cycle(batches)
     return Contender(lambda: step(*next(batches)), result, lambda: torch.cuda.synchronize())
 
@@ -55,7 +55,7 @@ def tf_function(op, state, grad):
         call(**{op.grad: grad})
         return tf.reduce_sum(var)
 
-    return _cycling(step, [(tf.constant(grad),)], var.numpy)
+    return cycling(step, [(tf.constant(grad),)], var.numpy)
 
 
 def tf_op(op, state, operands, ids=None, agrees=True):
@@ -65,8 +65,8 @@ def tf_op(op, state, operands, ids=None, agrees=True):
     var, call = _bound(op, state, operands)
     result = var.numpy if agrees else None
     if ids is None:
-        return _cycling(call, [()], result)
-    return _cycling(lambda x: call(indices=x), [(tf.constant(x),) for x in ids], result)
+        return cycling(call, [()], result)
+    return cycling(lambda x: call(indices=x), [(tf.constant(x),) for x in ids], result)
 
 
 def tf_rows(op, problem, *slots):
@@ -85,41 +85,26 @@ def tf_rows(op, problem, *slots):
         )
         return rows if problem.given else None
 
-    return _cycling(step, [(tf.constant(x),) for x in problem.batches], table.numpy)
+    return cycling(step, [(tf.constant(x),) for x in problem.batches], table.numpy)
 
 
-def tf_tree(name, learning_rate, params, grads):
-    """A step of a `tf.compat.v1.train` optimizer in a `tf.function`."""
-    if not tf:
-        return None
-    variables, grads = [tf.Variable(x) for x in params], [tf.constant(x) for x in grads]
-    optimizer = getattr(tf.compat.v1.train, name)(learning_rate)
-
-    @tf.function(autograph=False)
-    def step():
-        optimizer.apply_gradients(zip(grads, variables, strict=True))
-
-    return _cycling(step, [()], variables[0].numpy)
-
-
-def _tensor(x):
+def tensor(x):
     return torch.tensor(x, device="cpu" if ON_CPU else "cuda")
 
 
 def torch_fused(name, var, grad, **options):
-    """A step of `torch.optim`, with its fused kernel, which Adagrad may have only for a CPU."""
+    """A step of `torch.optim`, with its fused kernel."""
     if not torch:
         return None
-    param = _tensor(var)
-    param.grad = _tensor(grad)
-    kernel = "fused" if ON_CPU or name != "Adagrad" else "foreach"
-    optimizer = getattr(torch.optim, name)([param], **{kernel: True}, **options)
-    return _cycling(optimizer.step, [()], None)
+    param = tensor(var)
+    param.grad = tensor(grad)
+    optimizer = getattr(torch.optim, name)([param], fused=True, **options)
+    return cycling(optimizer.step, [()], None)
 
 
 def _backward(problem):
     """A function that sends the problem's gradient back from the looked-up rows."""
-    target = _tensor(problem.target.reshape(len(problem.target), -1))
+    target = tensor(problem.target.reshape(len(problem.target), -1))
     return lambda rows: rows.backward(target if problem.given else rows.detach() - target)
 
 
@@ -129,7 +114,7 @@ def torch_rows(name, problem, agrees=True, **options):
         return None
     torch.sparse.check_sparse_tensor_invariants.disable()
     (shape,), backward = problem.shapes, _backward(problem)
-    table = _tensor(np.ones(shape, np.float32).reshape(shape[0], -1))
+    table = tensor(np.ones(shape, np.float32).reshape(shape[0], -1))
     optimizer = getattr(torch.optim, name)([table.requires_grad_()], **options)
 
     def step(ids):
@@ -138,27 +123,35 @@ def torch_rows(name, problem, agrees=True, **options):
         optimizer.step()
 
     result = (lambda: table.detach().cpu().numpy()) if agrees else None
-    return _cycling(step, [(_tensor(np.int64(x)),) for x in problem.batches], result)
+    return cycling(step, [(tensor(np.int64(x)),) for x in problem.batches], result)
 
 
-def fbgemm_rows(name, problem, learning_rate, accumulator):
-    """FBGEMM's batched tables, which its backward pass updates. It has no scalar rows."""
-    if not fbgemm or len(problem.shapes[0]) == 1:
-        return None
+def fbgemm_tables(name, tables, learning_rate, accumulator):
+    """FBGEMM's batched copies of these tables, which its backward pass updates."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 
     where = training.EmbeddingLocation.HOST, training.ComputeDevice.CPU
     embedding = training.SplitTableBatchedEmbeddingBagsCodegen(
-        [(*shape, *where) for shape in problem.shapes],
+        [(*x.shape, *where) for x in tables],
         optimizer=training.OptimType[name],
         learning_rate=learning_rate,
     )
-    tables, backward = embedding.split_embedding_weights(), _backward(problem)
-    for table, (slot,) in zip(tables, embedding.split_optimizer_states(), strict=True):
-        table.fill_(1)
+    own = embedding.split_embedding_weights(), embedding.split_optimizer_states()
+    for start, table, (slot,) in zip(tables, *own, strict=True):
+        table.numpy()[...] = start
         slot.fill_(accumulator)
+    return embedding
+
+
+def fbgemm_rows(name, problem, learning_rate, accumulator):
+    """A row step of FBGEMM, which has no scalar rows."""
+    if not fbgemm or len(problem.shapes[0]) == 1:
+        return None
+    ones = [np.broadcast_to(np.float32(1), shape) for shape in problem.shapes]
+    embedding = fbgemm_tables(name, ones, learning_rate, accumulator)
+    tables, backward = embedding.split_embedding_weights(), _backward(problem)
     batches = [
-        (_tensor(np.int64(ids)), _tensor(np.cumsum(np.r_[0, lengths], dtype=np.int64)))
+        (tensor(np.int64(ids)), tensor(np.cumsum(np.r_[0, lengths], dtype=np.int64)))
         for ids, lengths in map(problem.ragged, problem.batches)
     ]
-    return _cycling(lambda *batch: backward(embedding(*batch)), batches, tables[0].numpy)
+    return cycling(lambda *batch: backward(embedding(*batch)), batches, tables[0].numpy)

@@ -13,19 +13,18 @@ from .race import jitted, settings, values
 
 # A table's shape, and the number of ids in a batch.
 LAYOUTS = {"embedding": ((10**6, 64), 8192), "wide": ((2**24,), 160_000)}
+HEIGHTS = np.geomspace(10**6, 10, 26).round().astype(int).tolist()  # Of a model with many tables.
 
 
 @cache
-def _ids(height, shape, pattern):
+def ids_in(height, shape, pattern):
     random = np.random.default_rng(0)
     first = random.integers(height, size=(shape[0], 1))
     ids = {
         # A hash spreads the frequent ids over the table.
         "Zipf": lambda: np.uint64(random.zipf(1.1, shape)) * np.uint64(2654435761),
         "random": lambda: random.integers(height, size=shape),
-        "sorted": lambda: np.sort(random.integers(height, size=shape)),
         "strided": lambda: first + 64 * np.arange(shape[1]),
-        "equal": lambda: np.broadcast_to(first, shape),
     }[pattern]()
     return np.int32(ids % height)
 
@@ -44,7 +43,7 @@ class Problem:
         self.batches = list(self.ids(np.clip(2**22 // count, 4, 256)))
 
     def ids(self, steps):
-        return _ids(self.shapes[0][0], (steps, len(self.target)), self.pattern)
+        return ids_in(self.shapes[0][0], (steps, len(self.target)), self.pattern)
 
     def look_up(self, tables, ids):
         return tables[0][ids]
@@ -111,7 +110,7 @@ class Bags(Problem):
         self.shapes, self.given = [(settings.size(n), width) for n in heights], True
         shape = 16, settings.size(examples), longest
         self.target = values((shape[1], len(heights) * width))
-        ids = np.stack([_ids(n, shape, "Zipf") for n, _ in self.shapes], axis=1)
+        ids = np.stack([ids_in(n, shape, "Zipf") for n, _ in self.shapes], axis=1)
         lengths = np.random.default_rng(0).integers(1, longest + 1, (*ids.shape[:-1], 1))
         masks = np.arange(longest) < lengths
         self.batches = list(zip(ids * masks, masks, strict=True))

@@ -112,9 +112,22 @@ def compiling(function, state, *operands, jit=jax.jit):
 
 
 def race(work, contenders):
-    """Peers that are not installed are given as None."""
+    """A `Race` for each of our contenders, against all the peers, from the same rounds.
+
+    Ours come first. If there are several, each has the key `(US, how)`. A peer that is not
+    installed is given as None.
+    """
     contenders = {name: x for name, x in contenders.items() if x}
-    if contenders[US].compiles:
+    seconds = _rounds(work, contenders)
+    ours = {name: f"{work}, {name[1]}" for name in contenders if isinstance(name, tuple)}
+    ours = ours or {US: work}
+    theirs = {name: x for name, x in seconds.items() if name not in ours}
+    return [Race(label, {US: seconds[name], **theirs}) for name, label in ours.items()]
+
+
+def _rounds(work, contenders):
+    compiles = any(x.compiles for x in contenders.values())
+    if compiles:
         rounds, calls = min(settings.rounds, 3), dict.fromkeys(contenders, 1)
     else:
         _compare_first_steps(work, contenders)
@@ -123,21 +136,21 @@ def race(work, contenders):
     for _ in range(rounds):
         for name, contender in contenders.items():
             seconds[name].append(_seconds(contender, calls[name]) / contender.steps)
-        if contenders[US].compiles and sum(map(sum, seconds.values())) > 5:
+        if compiles and sum(map(sum, seconds.values())) > 5:
             break
-    return Race(work, seconds)
+    return seconds
 
 
 def _compare_first_steps(work, contenders):
-    samples = {}
+    samples = []
     for name, contender in contenders.items():
         _seconds(contender, 1)
         if contender.result:
             result = np.asarray(contender.result()).ravel()
-            samples[name] = result[:: result.size // 2**20 | 1].astype(np.float32)
+            samples.append(result[:: result.size // 2**20 | 1].astype(np.float32))
             tolerance = 1e-3 if result.itemsize > 2 else 1e-2
             np.testing.assert_allclose(
-                samples[name], samples[US], tolerance, tolerance, False, f"{work}: {name}"
+                samples[-1], samples[0], tolerance, tolerance, False, f"{work}: {name}"
             )
 
 

@@ -11,12 +11,11 @@ import jaxapply as ja
 
 from . import peers
 from .ops import NUMBERS, Op
-from .problems import LAYOUTS, Bags, Problem
+from .problems import HEIGHTS, LAYOUTS, Bags, Problem
 from .race import US, compiling, settings, values
 
 RATE, ACCUMULATOR = NUMBERS["lr"], 0.1
 ADAGRAD, ADAMW = optax.adagrad(RATE, ACCUMULATOR), optax.adamw(0.01, weight_decay=0.01)
-HEIGHTS = np.geomspace(10**6, 10, 26).round().astype(int).tolist()
 BY_HAND, UNDECORATED = "`select_rows`", "undecorated"
 
 
@@ -26,7 +25,8 @@ def _race(build, layout, **options):
 
 def _adagrad(problem):
     return {
-        US: problem.sparse(ADAGRAD),
+        (US, "`ja.jit`"): problem.jit(ADAGRAD),
+        (US, "`sparse`"): problem.sparse(ADAGRAD),
         "TensorFlow": peers.tf_rows(Op("SparseApplyAdagrad"), problem, ACCUMULATOR),
         "PyTorch": peers.torch_rows(
             "Adagrad", problem, lr=RATE, initial_accumulator_value=ACCUMULATOR
@@ -66,14 +66,12 @@ def _lazy_adam(problem):
 
 
 def rows():
-    """One step a call under `sparse`, on Zipf ids"""
-    for name, build in ("Adagrad", _adagrad), ("rowwise_adagrad", _rowwise):
-        yield f"{name}, embedding", _race(build, "embedding")
-        yield f"{name}, embedding, gradient given", _race(build, "embedding", given=True)
-    yield "Adagrad, wide", _race(_adagrad, "wide")
-    for name, build in ("FTRL", _ftrl), ("lazy Adam", _lazy_adam):
-        for layout in LAYOUTS:
-            yield f"{name}, {layout}", _race(build, layout)
+    """One step a call on Zipf ids, under `sparse` unless stated"""
+    for layout in LAYOUTS:
+        yield f"Adagrad, {layout}", _race(_adagrad, layout)
+    yield "rowwise_adagrad, embedding", _race(_rowwise, "embedding")
+    yield "FTRL, wide", _race(_ftrl, "wide")
+    yield "lazy Adam, embedding", _race(_lazy_adam, "embedding")
 
 
 def variants():
@@ -93,8 +91,7 @@ def variants():
         }
 
     yield "26 tables with bags, gradient given", bags
-    for layout in LAYOUTS:
-        yield f"bfloat16, {layout}", _race(bfloat16, layout)
+    yield "bfloat16, embedding", _race(bfloat16, "embedding")
 
 
 def adamw():
@@ -119,64 +116,33 @@ def adamw():
     yield "in a scan of 500", _race(in_a_scan, "embedding")
 
 
-def _adagrad_alone(problem):
-    return problem.sparse(ADAGRAD, agrees=False)
-
-
-def _only_adding(problem):
-    """Visits the rows that Adagrad does and computes next to nothing, so it times cache misses."""
-
-    def step(state, target, ids):
-        return jax.tree.map(lambda x: ja.scatter_add(x, ids, target), state), None
-
-    return problem.contender(
-        step, partial(jax.tree.map, jnp.zeros_like), problem.batches, agrees=False
-    )
-
-
 def scaling():
-    """Adagrad under `sparse`, against the same step on the usual table and as many random ids"""
+    """Adagrad under `sparse`, against the same step on the embedding with as many random ids"""
 
-    def build(layout, taller=1, more=1, pattern="random", contender=_adagrad_alone):
-        (height, *row), count = LAYOUTS[layout]
-        return {
-            US: contender(Problem((taller * height, *row), more * count, pattern)),
-            "the usual step": contender(Problem(*LAYOUTS[layout], "random")),
+    def build(taller=1, more=1, pattern="random"):
+        (height, width), count = LAYOUTS["embedding"]
+        problems = {
+            US: Problem((taller * height, width), more * count, pattern),
+            "the usual step": Problem((height, width), count, "random"),
         }
+        return {name: x.sparse(ADAGRAD, agrees=False) for name, x in problems.items()}
 
-    changes = {
-        "10 times the ids": {"more": 10},
-        "10 times as tall": {"taller": 10},
-        "10 times as tall, only adding": {"taller": 10, "contender": _only_adding},
-    }
-    changes |= {f"{x} ids": {"pattern": x} for x in ("strided", "sorted", "equal")}
-    for layout in LAYOUTS:
-        for name, change in changes.items():
-            yield f"{layout}, {name}", partial(build, layout, **change)
+    yield "10 times the ids", partial(build, more=10)
+    yield "10 times as tall", partial(build, taller=10)
+    yield "strided ids", partial(build, pattern="strided")
 
 
 def shares():
-    """Small tables and large shares of them, on random ids"""
+    """Small tables and large shares of them under `ja.jit`, on random ids"""
 
-    def build(on_rows, tx, scanned, shape, count):
-        problem = Problem(shape, count, "random")
-        return {
-            US: on_rows(problem, tx, scanned=scanned),
-            UNDECORATED: problem.dense(tx, scanned=scanned),
-        }
+    def build(tx, height, count):
+        problem = Problem((height, 64), count, "random")
+        return {US: problem.dense(tx, jit=ja.jit), UNDECORATED: problem.dense(tx)}
 
-    few = [((10, 64), 256), ((1000, 64), 256), ((10**4, 64), 2048), ((10**5, 64), 32_768)]
-    more = [((10, 64), 8), ((1000, 64), 32), ((1000, 64), 8192), ((10**4, 64), 256)]
-    more += [((10**4, 64), 8192), ((10**5, 64), 8192), ((10**5, 64), 10**5)]
-    more += [((10**6,), count) for count in (10**4, 10**5, 10**6)]
-    for name, on_rows, tx, scanned, sizes in [
-        ("Adagrad", Problem.sparse, ADAGRAD, None, sorted(few + more)),
-        ("AdamW under `ja.jit`", Problem.jit, ADAMW, None, few),
-        ("AdamW in a scan of 10", Problem.sparse, ADAMW, 10, few),
-    ]:
-        for shape, count in sizes:
-            work = f"{name}, {' x '.join(f'{n:,}' for n in shape)}, {count:,} ids"
-            yield work, partial(build, on_rows, tx, scanned, shape, count)
+    sizes = (10, 256), (1000, 256), (10**4, 2048), (10**5, 32_768), (10**5, 10**5)
+    for name, tx in ("Adagrad", ADAGRAD), ("AdamW", ADAMW):
+        for height, count in sizes:
+            yield f"{name}, {height:,} x 64, {count:,} ids", partial(build, tx, height, count)
 
 
 def _model_step(tx, state, target, ids):
@@ -202,10 +168,10 @@ def compiles():
             UNDECORATED: compiling(step, state, *batch),
         }
 
-    for name, tx in ("Adagrad", ADAGRAD), ("AdamW", ADAMW):
-        yield f"{name}, one table", partial(build, tx, HEIGHTS[:1], 0)
-        yield f"{name}, 26 tables", partial(build, tx, HEIGHTS, 0)
-        yield f"{name}, a table and 100 dense leaves", partial(build, tx, HEIGHTS[:1], 100)
+    yield "Adagrad, 26 tables", partial(build, ADAGRAD, HEIGHTS, 0)
+    yield "AdamW, one table", partial(build, ADAMW, HEIGHTS[:1], 0)
+    yield "AdamW, 26 tables", partial(build, ADAMW, HEIGHTS, 0)
+    yield "AdamW, a table and 100 dense leaves", partial(build, ADAMW, HEIGHTS[:1], 100)
 
 
 def sparse():
