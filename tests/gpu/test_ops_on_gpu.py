@@ -17,7 +17,7 @@ HEIGHT, WIDTH, BATCH = 10**7, 64, 8192
 BYTES_OF_ROWS = 4 * BATCH * WIDTH
 
 
-def compiled_op(case, dtype="float32"):
+def compiled_op(case, dtype="float32", **options):
     """The program of an op on a large table, with its state donated."""
     table = h100.array([HEIGHT, WIDTH], dtype)
     operands = dict.fromkeys(case.operands(), table)
@@ -25,7 +25,7 @@ def compiled_op(case, dtype="float32"):
         operands = dict.fromkeys(operands, h100.array([BATCH, WIDTH], dtype))
         operands["indices"] = h100.array([BATCH], "int32")
     state = dict.fromkeys(case.state_names, table)
-    return h100.compiled(jax.jit(case.step, donate_argnums=0), state, operands)
+    return h100.compiled(jax.jit(case.step, donate_argnums=0), state, operands, **options)
 
 
 @each("case", cases.plain(cases.DENSE) + cases.STATE[1:3], ids=str)
@@ -53,6 +53,12 @@ def test_a_scatter_of_extremes_is_one_launch(name, dtype):
     program = compiled_op(NAMED[name], dtype)
     assert len(program.launches) == 1
     assert program.scratch == program.new_bytes == 0
+
+
+def test_sums_in_a_fixed_order_take_no_loop():
+    program = compiled_op(NAMED["ScatterAdd"], xla_gpu_deterministic_ops=True)
+    assert 1 < len(program.launches) <= 11
+    assert not program.all_loops
 
 
 def jit_of_sparse(step, **options):

@@ -19,8 +19,11 @@ needs_plugin = pytest.mark.skipif(not _HAS_PLUGIN, reason="needs the extra `comp
 _TARGET = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
+runtime_version { major: 12 minor: 9 }
 dnn_version_info { major: 9 minor: 10 }
 gpu_device_info {
+  driver_version: "12.9.0"
+  runtime_version: "12.9.0"
   cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
   core_count: 132
   fpus_per_core: 128

@@ -1,4 +1,7 @@
-"""Counts the work in a program that XLA has optimized for a GPU, from the program's text."""
+"""Counts the work in a program that XLA has optimized for a GPU, from the program's text.
+
+A launch is an instruction that gives the device work. Most are one kernel, but a sort is several.
+"""
 
 import math
 import re
