@@ -193,6 +193,16 @@ def test_effects_keep_their_order_around_the_loops():
     assert seen == [3.5, 2]
 
 
+def test_a_reference_is_frozen_after_the_writes_that_follow_the_loops():
+    def logged(state, x):
+        log, state = jax.new_ref(jnp.zeros(2)), averaged(state, x)
+        log[1] = state[1][0]
+        return state, jax.freeze(log)
+
+    assert lowered_loops(logged, pair(), 2.0, donate_argnums=0) == 1
+    assert ja.jit(logged, donate_argnums=0)(pair(), 2.0)[1].tolist() == [0, 3.5]
+
+
 def test_a_step_that_would_gain_nothing_stays_as_written(monkeypatch):
     def program(function, state, donated=(0, 1)):
         return tail.with_fused_tail(jax.make_jaxpr(function)(state, 2.0), donated)
