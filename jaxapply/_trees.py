@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ class Skeleton:
 
     Attributes:
         structure: The structure of the whole tree.
-        others: The leaves that were left in, by their positions among all the leaves.
+        others: The leaves that were left in, by their positions among all the leaves, in order.
     """
 
     structure: Any
@@ -21,11 +22,14 @@ class Skeleton:
 
     def fill(self, leaves: Iterable[Any]) -> Any:
         """The tree, with these leaves in place of those that were taken out."""
-        given = iter(leaves)
-        positions = range(self.structure.num_leaves)
-        return self.structure.unflatten(
-            [self.others[i] if i in self.others else next(given) for i in positions]
-        )
+        return self.structure.unflatten(self.leaves(leaves))
+
+    def leaves(self, taken: Iterable[Any]) -> list[Any]:
+        """All the leaves, with these in place of those that were taken out."""
+        leaves = list(islice(taken, self.structure.num_leaves - len(self.others)))
+        for position, leaf in self.others.items():
+            leaves.insert(position, leaf)
+        return leaves
 
     def holes(self) -> list[int]:
         """The position, among all the leaves, of each leaf that was taken out."""

@@ -39,11 +39,16 @@ def _is_packed(x: Any) -> bool:
     return nnx is not None and isinstance(x, nnx.NodeStates)
 
 
+def has_packed_objects(tree: Any) -> bool:
+    return any(map(_is_packed, jax.tree.leaves(tree, _is_packed)))
+
+
 class Transit:
     """The NNX objects of one call. Without any, each method returns what it is given.
 
     Attributes:
         arguments: The call's arguments, with each object packed.
+        has_objects: Whether there is any among them.
     """
 
     def __init__(
@@ -55,6 +60,7 @@ class Transit:
     ) -> None:
         self._tag, self._is_opaque, self._jit_options = tag, is_opaque, jit_options
         self._rewritten: set[int] = set()
+        self.has_objects = bool(tag)
         self.arguments = self._packed(arguments) if tag else arguments
 
     def call(self, function: Callable[[Any], Any], arguments: Any) -> tuple[Any, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from threading import RLock
 from typing import Any, TypeVar
@@ -16,9 +16,10 @@ from .._calls.atomic import Atomic
 from .._core.rounding import Seed
 from .._jaxpr import outside_all_traces
 from .._sparse.ledger.basis import RecurrenceBasis
-from .._sparse.ledger.entries import Ledger, new_ledger
-from .._sparse.ledger.sweep import swept
+from .._sparse.ledger.entries import History, Ledger, new_ledger
+from .._sparse.ledger.sweep import Stamped, swept
 from .advice import PassCounter
+from .placement import platform_of
 
 T = TypeVar("T")
 
@@ -100,12 +101,15 @@ class Backlog:
         arrays = self.arrays()
         overwritten = [*arrays, ledger.stamps]
         shardings = tuple(x.sharding if x.committed else None for x in overwritten)
-        settle = _in_place(self.basis, shardings)
-        operands = overwritten, ledger.age, ledger.vectors, self._seed
+        settle = _in_place(self.basis, self._platform(), shardings)
+        operands = overwritten, ledger.history, self._seed
         *settled, _ = _apart_from_the_reader(ledger, settle, *operands)
         for holder, array in zip(self.holders, settled, strict=True):
             holder.stored = holder.settled = array
         self.ledger, self.holders = None, []
+
+    def _platform(self) -> str:
+        return platform_of(self.holders[0].stored.sharding) or jax.default_backend()
 
     def _settle_own_shards(self, ledger: Ledger) -> None:
         """Settles copies, device by device, and leaves the backlog as it is.
@@ -115,11 +119,12 @@ class Backlog:
         """
         arrays, settled_shards = self.arrays(), []
         for shard in arrays[0].addressable_shards:
-            parts = jax.tree.map(partial(_shard_on, shard.device), (arrays, ledger, self._seed))
+            whole = Stamped(self.basis, arrays, ledger.stamps, self._seed, None), ledger.history
+            part, history = jax.tree.map(partial(_shard_on, shard.device), whole)
             each = len(ledger.stamps) // len(arrays[0])  # A stack has many rows in each entry.
-            first_row = np.int32((shard.index[0].start or 0) * each)
-            own, _ = _apart_from_the_reader(ledger, _settled, self.basis, *parts, first_row)
-            settled_shards.append(own)
+            part = replace(part, first_row=np.int32((shard.index[0].start or 0) * each))
+            own = _apart_from_the_reader(ledger, _settled, part, history, self._platform())
+            settled_shards.append(own.arrays)
         for holder, *shards in zip(self.holders, *settled_shards, strict=True):
             like = holder.stored
             holder.settled = jax.make_array_from_single_device_arrays(
@@ -176,39 +181,37 @@ def _apart_from_the_reader(ledger: Ledger, function: Callable[..., T], *argument
             return function(*arguments)
 
 
-@partial(jax.jit, static_argnums=0)
-def _settled(
-    basis: RecurrenceBasis,
-    arrays: list[Array],
-    ledger: Ledger,
-    seed: Seed | None,
-    first_row: Any = 0,
-) -> tuple[list[Array], Array]:
-    """The arrays up to date, and their new stamps."""
-    return swept(basis, arrays, ledger, ledger.age > 0, seed, first_row)
+@partial(jax.jit, static_argnames="platform")
+def _settled(table: Stamped, history: History, platform: str) -> Stamped:
+    return swept([table], history, history.age > 0, platform)[0]
 
 
 @lru_cache(256)
-def _in_place(basis: RecurrenceBasis, shardings: tuple[Any, ...]) -> Any:
+def _in_place(basis: RecurrenceBasis, platform: str, shardings: tuple[Any, ...]) -> Any:
     """The pass that overwrites the arrays and, last among them, the stamps that it would copy."""
 
-    def settle(overwritten: list[Array], age: Array, vectors: Any, seed: Any) -> list[Array]:
+    def settle(overwritten: list[Array], history: History, seed: Any) -> list[Array]:
         *arrays, stamps = overwritten
-        arrays, stamps = _settled(basis, arrays, Ledger(stamps, age, vectors), seed)
-        return [*arrays, stamps]
+        table = _settled(Stamped(basis, arrays, stamps, seed), history, platform)
+        return [*table.arrays, table.stamps]
 
     return jax.jit(settle, donate_argnums=0, out_shardings=list(shardings))
 
 
-def placed_ledger(basis: RecurrenceBasis, table: Any, is_abstract: bool = False) -> Ledger:
+def placed_ledger(
+    basis: RecurrenceBasis, table: Any, joined: History | None, is_abstract: bool
+) -> Ledger:
     """The ledger of a `table` that is up to date, placed as a step would return it.
 
-    The step then runs the same compiled program whether or not its tables are behind.
+    The step then runs the same compiled program whether or not its tables are behind. The stamps
+    say that its rows have taken all the steps of a history that it has `joined`.
     """
     like = jax.ShapeDtypeStruct(table.shape, jax.typeof(table).dtype)
     sharding = getattr(table, "sharding", None) if getattr(table, "committed", True) else None
     make = _ledger_maker(basis, like, *_ledger_shardings(sharding))
-    return make.eval_shape() if is_abstract else make()
+    age = joined.age if joined else None
+    ledger = make.eval_shape(age) if is_abstract else make(age)
+    return Ledger(ledger.stamps, *joined) if joined else ledger
 
 
 def _ledger_shardings(of_table: Any) -> tuple[Any, Any]:
@@ -226,4 +229,9 @@ def _ledger_maker(
 ) -> Any:
     shardings = Ledger(by_rows, everywhere, everywhere)
     rows = table.update(shape=(basis.classes.height,))
-    return jax.jit(lambda: new_ledger(basis, [rows]), out_shardings=shardings)
+
+    def make(age: Array | None) -> Ledger:
+        ledger = new_ledger(basis, [rows])
+        return ledger if age is None else ledger._replace(stamps=ledger.stamps + age)
+
+    return jax.jit(make, out_shardings=shardings)

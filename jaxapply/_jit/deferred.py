@@ -1,12 +1,14 @@
 """An array whose rows may be behind, but which is up to date whenever it is read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter, methodcaller
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 from jax import Array
 
+from .._calls.atomic import Atomic
 from .._jaxpr import accept_as_array
 from .backlog import Backlog
 
@@ -89,6 +91,25 @@ class Deferred(Array):
 def stored(x: Any) -> Any:
     """A plain array with the type and the placement of `x`, whose values must not be used."""
     return x.stored() if type(x) is Deferred else x
+
+
+Members: TypeAlias = dict[Backlog, dict[int, int]]
+"""For each backlog among a call's arrays, which of its members lies at each position."""
+
+
+def members_among(arrays: Sequence[Any], deferred: Sequence[int]) -> Members:
+    """The `Members` of the arrays at these positions, each of which is a `Deferred`."""
+    found: Members = {}
+    for position in deferred:
+        array = arrays[position]
+        found.setdefault(array.backlog, {})[position] = array.member
+    return found
+
+
+def guard_of(arrays: Sequence[Any], deferred: Sequence[int]) -> AbstractContextManager[Any]:
+    """A block in which nothing else settles those arrays. Locks in one order cannot deadlock."""
+    locks = {arrays[i].backlog.lock for i in deferred}
+    return Atomic(sorted(locks, key=id)) if locks else nullcontext()
 
 
 # What an array that is behind shares with the one that it stands for.

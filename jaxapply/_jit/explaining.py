@@ -42,8 +42,8 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if isinstance(step, MethodType):
         return explain(step.__func__, step.__self__, *args, **kwargs)
     if isinstance(step, Jitted):
-        trace, _ = step.traced(args, kwargs)
-        return trace.report()
+        trace, arrays = step.traced(args, kwargs)
+        return trace.report(arrays)
     has_refs = isinstance(step, Function)
     explainer = explainer_of(step.__wrapped__ if has_refs else step)  # type: ignore[attr-defined]
     if explainer is None:

@@ -15,6 +15,7 @@ from .._core import checks
 from .._trees import split_leaves
 from .advice import Adviser
 from .deferred import stored
+from .routines import Routines
 from .traces import Signature, Trace
 
 Parameters = ParamSpec("Parameters")
@@ -80,13 +81,17 @@ class _Static:
 class Jitted(Generic[Parameters, Result]):
     """A function under `jit`."""
 
-    __slots__ = "__dict__", "__weakref__", "_adviser", "_fun", "_options", "_signatures", "_traced"
+    __slots__ = (
+        *("__dict__", "__weakref__", "_adviser", "_fun", "_options"),
+        *("_routines", "_signatures", "_traced"),
+    )
 
     def __init__(self, fun: Callable[Parameters, Result], options: Options, strict: bool) -> None:
         update_wrapper(self, fun, updated=())
         self._fun, self._options, self._adviser = fun, options, Adviser(strict)
         self._traced: dict[Any, list[bool]] = {}  # By the structure and the types of the leaves.
         self._signatures: dict[Any, Signature] = {}  # By those and by the static leaves.
+        self._routines = Routines()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -100,10 +105,16 @@ class Jitted(Generic[Parameters, Result]):
     def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._fun(*args, **kwargs)
+        arguments = self._options.replace_static((args, kwargs), _static)
+        if outcome := self._routines.outcome(arguments):
+            return outcome[1]
         with self._in_transit((args, kwargs)) as transit:
             signature, arrays = self._split(transit)
             trace = signature.trace_for(arrays, transit)
-            return transit.finish(trace.outcome.fill(trace.run(arrays)))
+            results, compiled = trace.run(arrays)
+            if compiled and not transit.has_objects and not trace.makes_objects:
+                self._routines.remember(signature.skeleton, arrays, trace, compiled)
+            return transit.finish(trace.outcome.fill(results))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program of a call, to look at. Any array may be a `jax.ShapeDtypeStruct`.
@@ -129,6 +140,7 @@ class Jitted(Generic[Parameters, Result]):
     def clear_cache(self) -> None:
         """Forgets the traces and the compiled programs."""
         self._signatures.clear()
+        self._routines = Routines()
 
     def _in_transit(self, arguments: Arguments) -> Any:
         arguments = self._options.replace_static(arguments, _static)

@@ -11,7 +11,7 @@ from .checking import Passes, Site, Table, Visit
 from .diagnosis import diagnosed
 from .obstacles import Cause
 from .planning import RowPlan
-from .profit import is_profitable
+from .profit import is_profitable, repays_its_launches
 from .rules.rule import is_numeric
 
 
@@ -34,7 +34,7 @@ class Finding:
 
     @property
     def is_needlessly_dense(self) -> bool:
-        return self.cause not in (None, Cause.COVERED, Cause.ONLY_READ)
+        return self.cause not in (None, Cause.COVERED, Cause.SMALL, Cause.ONLY_READ)
 
 
 def findings_of(
@@ -62,6 +62,8 @@ def _finding(
         return Finding(table, rows, _any_catches_up(plan, _families(plan, table)))
     if not _are_few(visits):
         return Finding(table, rows, cause=Cause.COVERED)
+    if not repays_its_launches(_size_in(plan, table), plan.platform):
+        return Finding(table, rows, cause=Cause.SMALL)
     cause, site = _cause(table, visits, gradients, plan) or _unexplained(sites[0])
     is_trained = bool(gradients) or _may_be_changed(table, visits, plan)
     if is_trained or _is_spent_on_lookups(cause, visits):
@@ -111,6 +113,12 @@ def _is_like(plan: RowPlan, var: Var, table: Table) -> bool:
     if table.position is None:
         return math.prod(shape(var)) == math.prod(table.shape)
     return shape(var) == shape(plan.analysis.graph.top.inputs[table.position])
+
+
+def _size_in(plan: RowPlan, table: Table) -> int:
+    """How many elements a table has in the plan, which may be that of one device."""
+    inputs = plan.analysis.graph.top.inputs
+    return math.prod(table.shape if table.position is None else shape(inputs[table.position]))
 
 
 def _position(plan: RowPlan, source: Var) -> int | None:

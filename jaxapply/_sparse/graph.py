@@ -161,6 +161,25 @@ class StepGraph:
                 values.update(zip(equation.outvars, results, strict=False))
         return np.asarray(values[var], dtype(var))
 
+    def first_equal(self, var: Var) -> Var:
+        """The first scalar that is plainly computed as `var` is, as each leaf's rate may be."""
+        return self._first_equal.get(var, var)
+
+    @cached_property
+    def _first_equal(self) -> Mapping[Var, Var]:
+        by_recipe: dict[Any, Var] = {}
+        first = {
+            var: by_recipe.setdefault((var.aval, np.asarray(value).tobytes()), var)
+            for var, value in self.constants.items()
+            if is_numeric(var) and not shape(var)
+        }
+        for equation in filter(lambda x: rule_of(x).is_light, self.equations_in_order()):
+            if not shape(result := equation.outvars[0]):
+                operands = (first.get(x, x) for x in equation.invars)
+                recipe = equation.primitive, *equation.params.items(), *operands
+                first[result] = by_recipe.setdefault(recipe, result)
+        return first
+
     def users(self, var: Var) -> Sequence[Equation]:
         """The equations that read a variable. Only its body can read a loop's constant."""
         return self._users.get(var, ())

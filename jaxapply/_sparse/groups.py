@@ -1,11 +1,12 @@
 """Finds the arrays that fall behind together, and the results that succeed them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 
+from .._core.numerics import scalar_dtype
 from .._jaxpr import Var, dtype, reachable, shape
 from .analysis import RowAnalysis
 from .ledger import formulas
@@ -30,12 +31,14 @@ class DeferredGroup:
         arrays: Their variables at the start of a step, or of a round of a loop.
         positions: Where the successor of each lies among the results of that.
         recurrence: What that step does to their idle rows.
+        step_key: Equal for groups whose ledgers record the same step, and so can share a history.
     """
 
     arrays: Sequence[Var]
     positions: Sequence[int]
     recurrence: Recurrence
     basis: RecurrenceBasis
+    step_key: Hashable
 
 
 def deferred_group(
@@ -60,7 +63,21 @@ def deferred_group(
     basis = basis_of(recurrence, classes) if recurrence and classes else None
     if recurrence is None or basis is None:
         return None
-    return DeferredGroup(arrays, [successors[x] for x in arrays], recurrence, basis)
+    key = _step_key(analysis, recurrence, arrays) if basis.classes.count == 1 else arrays[0]
+    return DeferredGroup(arrays, [successors[x] for x in arrays], recurrence, basis, key)
+
+
+def _step_key(analysis: RowAnalysis, recurrence: Recurrence, arrays: Sequence[Var]) -> Hashable:
+    """All that a step's entries in the ledger are computed from, and where they are kept."""
+    scalars = tuple(
+        (array, feature, x.spelt(analysis.graph.first_equal))
+        for array, terms in enumerate(recurrence)
+        for feature, (term, share) in terms.items()
+        for x in (share, *scalars_inside(term))
+    )
+    types = [x.aval for x in arrays]
+    varying = frozenset(axis for x in types for axis in x.manual_axis_type.varying)
+    return scalars, len(arrays), scalar_dtype(types), types[0].sharding.mesh, varying
 
 
 def _classes(analysis: RowAnalysis, recurrence: Recurrence, table: Var) -> RowClasses | None:

@@ -19,6 +19,7 @@ from .evaluation.schedules import run_schedule
 from .findings import Finding, findings_of
 from .ledger.basis import RecurrenceBasis
 from .ledger.entries import LENGTH, Ledger, blank_entry
+from .ledger.sharing import Ledgers, numbered
 from .obstacles import Cause
 from .planning import Goal
 from .schedule import GroupPlaces, Schedule, scheduled, shapes_for
@@ -37,6 +38,7 @@ class Interpretation:
         structure: The structure of those results, or None if the step runs as it was written.
         findings: How each large array that it looks up is stepped.
         groups: The arrays that it leaves behind.
+        history_numbers: For each of those groups, the `Ledgers.numbers` that it takes and returns.
         in_place: For each result that is written over an argument, by position, that argument's.
         failure: The error that kept it from being interpreted, if one did.
     """
@@ -45,6 +47,7 @@ class Interpretation:
     structure: Any = None
     findings: Sequence[Finding] = ()
     groups: Sequence[GroupPlaces] = ()
+    history_numbers: tuple[int, ...] = ()
     in_place: Mapping[int, int] = field(default_factory=dict)
     failure: Exception | None = None
 
@@ -56,11 +59,11 @@ class Interpretation:
     def run(
         self,
         arguments: Sequence[Any],
-        ledgers: Sequence[Ledger] = (),
+        ledgers: Ledgers | None = None,
         behind: Mapping[int, Behind] | None = None,
     ) -> StepResults:
         if self.structure is None:
-            return StepResults(evaluate(self.jaxpr, *arguments), [], [])
+            return StepResults(evaluate(self.jaxpr, *arguments), Ledgers(), [])
         operands = [*arguments, *jax.tree.leaves((ledgers, behind))]
         return self.structure.unflatten(evaluate(self.jaxpr, *operands))
 
@@ -73,7 +76,7 @@ def interpret(
     `behind` has the types of what it needs to look up the goal's arguments that are behind. Those
     must be the ones that `only_looked_up` gave.
     """
-    return _with_safety_net(
+    return with_safety_net(
         lambda: _interpreted(without_hijax(jaxpr), goal or Goal(), behind or {}),
         lambda error: _as_written(jaxpr, error),
     )
@@ -91,10 +94,10 @@ def only_looked_up(jaxpr: Any, goal: Goal) -> frozenset[int]:
             return narrowed(replace(goal, behind=behind))
         return plan.read_behind
 
-    return _with_safety_net(lambda: narrowed(goal), lambda _: frozenset())
+    return with_safety_net(lambda: narrowed(goal), lambda _: frozenset())
 
 
-def _with_safety_net(attempt: Callable[[], T], fallback: Callable[[Exception], T]) -> T:
+def with_safety_net(attempt: Callable[[], T], fallback: Callable[[Exception], T]) -> T:
     """`attempt()`, or else `fallback(error)`, since a fault of ours must not stop a valid step."""
     try:
         return attempt()
@@ -114,7 +117,7 @@ def _interpreted(jaxpr: Any, goal: Goal, behind: Mapping[int, Behind]) -> Interp
     def run(arguments: Any, ledgers: Any, behind: Any) -> StepResults:
         return run_schedule(schedule, arguments, result_shapes, ledgers, behind)
 
-    step = _built(jaxpr, visited, schedule, schedule.groups(), run, behind)
+    step = _built(jaxpr, visited, goal, schedule, schedule.deferred_groups(), run, behind)
     if not step.needless_passes or goal.behind or not (mapped := per_device(jaxpr)):
         return step
     on_devices = _interpreted_on_devices(jaxpr, visited, goal, mapped)
@@ -131,7 +134,7 @@ def _interpreted_on_devices(
         return mapped.inside(lambda *_: scheduled(own, shapes_for(own, goal), goal))
 
     schedule = schedule_for(goal)
-    if not all(can_stay_behind(mapped, x) for x in schedule.groups()):
+    if not all(can_stay_behind(mapped, x) for x in schedule.deferred_groups()):
         schedule = schedule_for(replace(goal, may_defer=False))
 
     def run(arguments: Any, ledgers: Any, _: Any) -> StepResults:
@@ -139,13 +142,14 @@ def _interpreted_on_devices(
         pairs = zip(step.results, opened(jaxpr)[0].outvars, strict=True)
         return step._replace(results=[typed_like(x, var) for x, var in pairs])
 
-    groups = [whole_group(mapped, x) for x in schedule.groups()]
-    return _built(jaxpr, visited, schedule, groups, run, {})
+    groups = [whole_group(mapped, x) for x in schedule.deferred_groups()]
+    return _built(jaxpr, visited, goal, schedule, groups, run, {})
 
 
 def _built(
     jaxpr: Any,
     visited: _Visits,
+    goal: Goal,
     schedule: Schedule,
     groups: Sequence[GroupPlaces],
     run: Callable[..., StepResults],
@@ -170,9 +174,12 @@ def _built(
         return results
 
     ledgers = [_ledger_type(x.basis, [types[i] for i in x.arguments]) for x in groups]
+    numbers = numbered(x.step_key if goal.shares_histories else i for i, x in enumerate(groups))
     with jax.disable_jit(False):
-        program = jax.make_jaxpr(flat)(types, ledgers, behind)
-    built = Interpretation(program, structures[0], findings(program), groups, schedule.in_place())
+        program = jax.make_jaxpr(flat)(types, Ledgers.of(ledgers, numbers), behind)
+    built = Interpretation(
+        program, structures[0], findings(program), groups, numbers, schedule.in_place()
+    )
     return (
         as_written if as_written and built.needless_passes >= as_written.needless_passes else built
     )
@@ -182,7 +189,7 @@ def _as_written(jaxpr: Any, error: Exception) -> Interpretation:
     def tables() -> list[Finding]:
         return [Finding(table, None, cause=Cause.FAILED) for table in visits_in(jaxpr)]
 
-    return Interpretation(jaxpr, findings=_with_safety_net(tables, lambda _: []), failure=error)
+    return Interpretation(jaxpr, findings=with_safety_net(tables, lambda _: []), failure=error)
 
 
 def _ledger_type(basis: RecurrenceBasis, arrays: Sequence[Any]) -> Ledger:

@@ -149,6 +149,10 @@ class Cause(Enum):
         "the batch uses so much of it that a pass is quicker",
         "Nothing needs to change",
     )
+    SMALL = (
+        "it is so small that on an accelerator a pass is quicker",
+        "Nothing needs to change",
+    )
     ONLY_READ = (
         "it is not trained here, and {} reads all of it",
         "Nothing needs to change",

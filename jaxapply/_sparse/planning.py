@@ -7,6 +7,9 @@ all of it runs as it was written.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import jax
 
 from .._jaxpr import Equation, Var, reachable, shape
 from .analysis import Family, RowAnalysis
@@ -14,7 +17,7 @@ from .bags import total_of
 from .graph import OpenedLoop
 from .groups import DeferredGroup, deferred_group, paired
 from .obstacles import Cause, Obstacle
-from .profit import FEWEST_UNUSED_ROWS, is_profitable
+from .profit import FEWEST_UNUSED_ROWS, is_profitable, repays_its_launches
 from .rules import Access
 from .sharding import is_explicit
 
@@ -30,12 +33,18 @@ class Goal:
         forwarded: The positions of results that are arguments, and that the caller can hand on.
         by_hand: The positions of the tables of `update_rows`. They run on rows whatever their size,
             and each result replaces only the written rows of the argument at its position.
+        platform: Where it will probably run. A wrong guess costs time, and changes no number.
+        row_axes: By position, the automatic axes over which an argument's rows are split.
+        shares_histories: Groups that take the same steps are given ledgers with one history.
     """
 
     may_defer: bool = False
     behind: Mapping[int, int] = field(default_factory=dict)
     forwarded: frozenset[int] = frozenset()
     by_hand: tuple[int, ...] | None = None
+    platform: str = field(default_factory=lambda: jax.default_backend())
+    row_axes: Mapping[int, Any] = field(default_factory=dict)
+    shares_histories: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +59,8 @@ class RowPlan:
         groups: For each loop, and None for the whole step, the arrays that catch up in it.
         read_behind: The positions of those of the goal's `behind` that are only looked up.
         bags: For each sum that is the only use of a lookup, that lookup.
+        platform: That of the goal.
+        row_axes: The automatic axes over which a family's rows are dealt, where they can be.
     """
 
     analysis: RowAnalysis
@@ -60,6 +71,8 @@ class RowPlan:
     groups: Mapping[OpenedLoop | None, Sequence[DeferredGroup]]
     read_behind: frozenset[int]
     bags: Mapping[Equation, Equation]
+    platform: str
+    row_axes: Mapping[Family, Any]
 
     def is_on_rows(self, var: Var) -> bool:
         return self.analysis.family.get(var) in self.on_rows
@@ -118,7 +131,6 @@ class _Planner:
         obstacles = self._first_obstacles(clans)
 
         bags = {total: x for x in analysis.lookups if (total := total_of(self._graph, x))}
-        # The dense step would store a bag's rows and their gradient, however small its table is.
         with_bags = {self._family[x.invars[0]] for x in bags.values()}
         deferred = {family for own in groups.values() for family in own}
         read_behind = self._read_behind(set(obstacles) | deferred)
@@ -126,7 +138,7 @@ class _Planner:
         wanted = set(self._wanted(deferred)) - set(obstacles)
         for clan in (x for x in clans if not wanted.isdisjoint(x)):
             largest = max(clan, key=lambda x: (x.head.aval.size, self._visits(x)))
-            if not with_bags.isdisjoint(clan) or self._is_profitable(largest):
+            if self._is_profitable(largest, has_bags=not with_bags.isdisjoint(clan)):
                 on_rows.update(clan)
 
         def is_fused(total: Equation, lookup: Equation) -> bool:
@@ -142,6 +154,8 @@ class _Planner:
             groups={key: [own[x] for x in own if x in on_rows] for key, own in groups.items()},
             read_behind=read_behind,
             bags={total: lookup for total, lookup in bags.items() if is_fused(total, lookup)},
+            platform=self._goal.platform,
+            row_axes={x: axes for x in on_rows if (axes := self._automatic_row_axes(x))},
         )
 
     def _first_obstacles(self, clans: Iterable[list[Family]]) -> dict[Family, Obstacle]:
@@ -207,9 +221,13 @@ class _Planner:
         is_tall_enough = shape(family.head)[0] >= FEWEST_UNUSED_ROWS
         return is_tall_enough and any(shape(x) == shape(family.head) for x in zeros)
 
-    def _is_profitable(self, family: Family) -> bool:
+    def _is_profitable(self, family: Family, has_bags: bool) -> bool:
         size, height = family.head.aval.size, shape(family.head)[0]
-        return self._goal.by_hand is not None or is_profitable(size, height, self._visits(family))
+        if self._goal.by_hand is not None:
+            return True
+        # The dense step would store a bag's rows and their gradient, however small its table is.
+        is_quicker = has_bags or is_profitable(size, height, self._visits(family))
+        return is_quicker and repays_its_launches(size, self._goal.platform)
 
     def _visits(self, family: Family) -> int:
         """How many rows of a family a step on rows would compute."""
@@ -235,12 +253,25 @@ class _Planner:
                 )
 
     def _check_explicit_axes(self) -> None:
-        """Only whole rows can be dealt to the devices that own them."""
         for family in self._analysis.families():
             if is_explicit(family.head):
-                accesses = (*self._all_writes(family), *self._analysis.lookups_of(family))
-                parts = (x for x in accesses if not x.takes_whole_rows)
+                parts = self._accesses_to_parts_of_rows(family)
                 self._obstacles += [Obstacle(x.table, Cause.OTHER_AXIS, x.equation) for x in parts]
+
+    def _automatic_row_axes(self, family: Family) -> Any:
+        """The automatic axes over which all the arguments in a family have their rows, or None."""
+        mesh, origins = family.head.aval.sharding.mesh, set(map(self._graph.origin, family.members))
+        inputs = enumerate(self._graph.top.inputs)
+        found = {self._goal.row_axes.get(i) for i, var in inputs if var in origins}
+        if len(found) != 1 or mesh.explicit_axes or self._accesses_to_parts_of_rows(family):
+            return None
+        (axes,) = found
+        return axes if set(jax.tree.leaves(axes)) <= set(mesh.auto_axes) else None
+
+    def _accesses_to_parts_of_rows(self, family: Family) -> list[Access]:
+        """Only whole rows can be dealt to the devices that own them."""
+        accesses = (*self._all_writes(family), *self._analysis.lookups_of(family))
+        return [x for x in accesses if not x.takes_whole_rows]
 
     def _groups_in(self, loop: OpenedLoop) -> dict[Family, DeferredGroup]:
         """Gives a ledger to each family whose idle rows move in this loop."""

@@ -1,4 +1,7 @@
-"""When a visit to some rows is quicker than a pass over their table, as was measured on a CPU."""
+"""When a visit to some rows is quicker than a pass over their table.
+
+The costs are those that were measured on a CPU. An accelerator also pays for each launch.
+"""
 
 from .._jaxpr import Var, shape
 
@@ -6,6 +9,23 @@ SMALLEST_TABLE = 2**15
 """A smaller array, in elements, is not worth looking at."""
 FEWEST_UNUSED_ROWS = 2**10
 """An array that a step does not look up, and that has fewer rows, is taken for a dense layer."""
+SMALLEST_ON_AN_ACCELERATOR = 2**22
+"""A step on rows has some ten more launches for each table. By an estimate of 4 microseconds for a
+launch and 3 TB/s of memory, a dense step on this many elements takes as long as those."""
+
+_FEWEST_ROUNDS = 64
+_LARGEST_BLOCK_ON_A_CPU = 2**13  # In rows.
+
+
+def repays_its_launches(size: int, platform: str) -> bool:
+    """Whether a table of so many elements is large enough to run on rows on this platform."""
+    return platform == "cpu" or size >= SMALLEST_ON_AN_ACCELERATOR
+
+
+def rounds_of_a_sweep(height: int, platform: str) -> int:
+    """In how many blocks to sweep so many rows. A block takes scratch, and a round takes a wait."""
+    to_stay_small = -(-height // _LARGEST_BLOCK_ON_A_CPU) if platform == "cpu" else 0
+    return max(_FEWEST_ROUNDS, to_stay_small)
 
 
 def cost_of_visits(places: int, elements: int) -> int:

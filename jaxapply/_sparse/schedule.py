@@ -1,11 +1,11 @@
 """Takes a jaxpr through the stages that decide how it will run, up to a plan for each section."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from .._jaxpr import shape
+from .._jaxpr import Var, shape
 from .analysis import RowAnalysis, analysed
 from .inlining import inlined
 from .ledger.basis import RecurrenceBasis
@@ -20,12 +20,14 @@ class GroupPlaces(NamedTuple):
 
     Attributes:
         is_visited: Whether the step writes any of its rows.
+        step_key: Equal for groups whose ledgers can share a history.
     """
 
     basis: RecurrenceBasis
     arguments: list[int]
     results: list[int]
     is_visited: bool
+    step_key: Hashable
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,20 @@ class Schedule:
         return any(x.on_rows for x in self.plans)
 
     def groups(self) -> list[GroupPlaces]:
-        """The groups that the whole step takes with a ledger, and leaves behind."""
-        if not self.defers:
-            return []
+        """The groups that go through all the sections."""
         groups = places_of(self.plans[0])
         for plan in self.plans[1:]:
-            results = {tuple(x.arguments): x.results for x in places_of(plan)}
-            groups = [x._replace(results=results[tuple(x.results)]) for x in groups]
+            later = {tuple(x.arguments): x for x in places_of(plan)}
+            pairs = ((x, later[tuple(x.results)]) for x in groups)
+            groups = [
+                x._replace(results=then.results, step_key=(x.step_key, then.step_key))
+                for x, then in pairs
+            ]
         return groups
+
+    def deferred_groups(self) -> list[GroupPlaces]:
+        """The groups that the whole step takes with a ledger, and leaves behind."""
+        return self.groups() if self.defers else []
 
     def in_place(self) -> Mapping[int, int]:
         """For each result that is written over an argument, by position, that argument's."""
@@ -75,6 +83,7 @@ def places_of(plan: RowPlan) -> list[GroupPlaces]:
             [inputs.index(x) for x in group.arrays],
             list(group.positions),
             is_visited=any(plan.writes[outputs[i]] for i in group.positions),
+            step_key=group.step_key,
         )
         for group in plan.groups[None]
     ]
@@ -110,10 +119,26 @@ def _plans_of_sections(analysis: RowAnalysis, goal: Goal) -> list[RowPlan]:
     sections = [] if goal.behind else sections_of(analysis)
     if len(sections) < 2:
         return []
-    goals = [Goal(may_defer=True)] * (len(sections) - 1) + [replace(goal, may_defer=True)]
-    plans = [planned(analysed(graph), own) for graph, own in zip(sections, goals, strict=True)]
+    row_axes = {analysis.graph.top.inputs[i]: x for i, x in goal.row_axes.items()}
+    plans = []
+    for graph in sections:
+        forwarded = goal.forwarded if graph is sections[-1] else frozenset()
+        own_axes = _row_axes_among(graph.top.inputs, analysis, row_axes)
+        own = replace(goal, may_defer=True, forwarded=forwarded, row_axes=own_axes)
+        plans.append(planned(analysed(graph), own))
     for earlier, later in pairwise(map(places_of, plans)):
         left = {(x.basis, *x.results) for x in earlier}
         if left != {(x.basis, *x.arguments) for x in later}:
             return []
     return plans
+
+
+def _row_axes_among(
+    inputs: Sequence[Var], analysis: RowAnalysis, of_arguments: Mapping[Var, Any]
+) -> dict[int, Any]:
+    """For the inputs of a section, the row axes of an argument in the same family."""
+    by_family = {
+        analysis.family[x]: axes for x, axes in of_arguments.items() if x in analysis.family
+    }
+    families = enumerate(map(analysis.family.get, inputs))
+    return {i: by_family[family] for i, family in families if family in by_family}

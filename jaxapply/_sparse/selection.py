@@ -1,6 +1,6 @@
 """Some rows of a table, which stay on the devices that own them.
 
-When a table is split by rows over explicit axes, each device is *dealt* all the ids, with padding
+When a table is known to be split by rows, each device is *dealt* all the ids, with padding
 in place of those that other devices own. So each real row is there once, and no slot travels.
 """
 
@@ -26,37 +26,60 @@ class RowSelection:
         room: How many ids there were before they were dealt.
         places: For each access that the rows were selected for, where its ids lie among them, or
             None if they are the very same.
+        row_axes: The axes over which they are dealt, or None. Explicit ones are in the table's
+            type, and automatic ones must be given.
     """
 
-    def __init__(self, table: Any, ids: Array, places: Mapping[Any, Any] | None = None) -> None:
+    def __init__(
+        self,
+        table: Any,
+        ids: Array,
+        places: Mapping[Any, Any] | None = None,
+        automatic_axes: Any = None,
+    ) -> None:
         self.table, self.places, self.room = table, places or {}, len(ids)
-        self._mesh, self._row_axes = table.sharding.mesh, spec_of(table)[0]
+        self._mesh, self.row_axes = table.sharding.mesh, automatic_axes or spec_of(table)[0]
+        self._is_automatic = bool(automatic_axes)
         self.ids = self._local_ids = self._given_ids = ids
-        if self._row_axes:
-            self._local_ids, self.ids = self._mapped(self._deal, PartitionSpec(self._row_axes), ids)
+        if self.row_axes:
+            by_rows = PartitionSpec(self.row_axes)
+            self._local_ids, self.ids = self._mapped(self._deal, by_rows, shared=[ids])
 
     def _deal(self, ids: Array) -> tuple[Array, Array]:
         """The ids that this device owns: counted from its first row, and from the table's."""
-        part = self.table.shape[0] // jax.lax.axis_size(self._row_axes)
-        local = narrow(ids - jax.lax.axis_index(self._row_axes) * part, part)
+        part = self.table.shape[0] // jax.lax.axis_size(self.row_axes)
+        local = narrow(ids - jax.lax.axis_index(self.row_axes) * part, part)
         return local, jnp.where(local < 0, -1, ids)
 
-    def _mapped(self, function: Callable[..., Any], result_specs: Any, *arrays: Any) -> Any:
-        """`function` of each device's own part of the arrays."""
+    def _mapped(
+        self,
+        function: Callable[..., Any],
+        result_specs: Any,
+        own: Sequence[Any] = (),
+        shared: Sequence[Any] = (),
+    ) -> Any:
+        """`function(*own, *shared)` on each device, which has only its `own` rows."""
+        of_shared = (lambda _: PartitionSpec()) if self._is_automatic else spec_of
+        axes = jax.tree.leaves(self.row_axes) if self._is_automatic else self._mesh.explicit_axes
         return jax.shard_map(
             function,
             mesh=self._mesh,
-            in_specs=jax.tree.map(spec_of, arrays),
+            in_specs=(*jax.tree.map(self._by_rows, own), *jax.tree.map(of_shared, shared)),
             out_specs=result_specs,
-            axis_names=set(self._mesh.explicit_axes),
-        )(*arrays)
+            axis_names=set(axes),
+        )(*own, *shared)
+
+    def _by_rows(self, like: Any) -> PartitionSpec:
+        return PartitionSpec(self.row_axes, *spec_of(like)[1:])
 
     def _are_dealt_like(self, arrays: Sequence[Array]) -> bool:
-        return bool(self._row_axes) and all(spec_of(x)[0] == self._row_axes for x in arrays)
+        if self._is_automatic:
+            return all(len(x) == self.table.shape[0] for x in arrays)
+        return bool(self.row_axes) and all(spec_of(x)[0] == self.row_axes for x in arrays)
 
     def undealt(self) -> "RowSelection":
         """The same rows, with all of them on every device."""
-        if not self._row_axes:
+        if not self.row_axes:
             return self
         return RowSelection(with_rows_unsplit(self.table), self._given_ids, self.places)
 
@@ -65,7 +88,7 @@ class RowSelection:
         if not self._mesh.explicit_axes:
             return None
         like = self.table if like.shape == self.table.shape else like
-        return NamedSharding(self._mesh, PartitionSpec(self._row_axes, *spec_of(like)[1:]))
+        return NamedSharding(self._mesh, self._by_rows(like))
 
     def laid_out(self, rows: Array, like: Any) -> Array:
         """The selected `rows` of an array of this type, split by `sharding_for`."""
@@ -80,7 +103,7 @@ class RowSelection:
     def take(self, array: Array) -> Array:
         """The selected rows of `array`, and zeros for padding."""
         if self._are_dealt_like([array]):
-            rows = self._mapped(take_or_zero, spec_of(array), array, self._local_ids)
+            rows = self._mapped(take_or_zero, self._by_rows(array), [array, self._local_ids])
         else:
             rows = take_or_zero(array, on_every_device(self.ids, self.table))
         return self.laid_out(rows, jax.typeof(array))
@@ -91,29 +114,29 @@ class RowSelection:
         if not self._are_dealt_like(arrays):
             return put_distinct(arrays, on_every_device(self.ids, self.table), rows, readers)
         rows = [shard_like(x, array) for x, array in zip(rows, arrays, strict=True)]
-        specs = [spec_of(x) for x in arrays]
-        return self._mapped(put_distinct, specs, arrays, self._local_ids, rows, readers)
+        specs = [self._by_rows(x) for x in arrays]
+        return self._mapped(put_distinct, specs, [arrays, self._local_ids, rows], [readers])
 
     def on_each_device(
-        self, function: Callable[[Any, Array], Any], shared: Any, rows: Array
+        self, function: Callable[[Array, Any], Any], rows: Array, shared: Any
     ) -> Any:
-        """`function(shared, rows)`, with each device computing its own rows."""
-        if self._row_axes:
-            return self._mapped(function, PartitionSpec(self._row_axes), shared, rows)
-        return function(jax.tree.map(lambda x: on_every_device(x, self.table), shared), rows)
+        """`function(rows, shared)`, with each device computing its own rows."""
+        if self.row_axes:
+            return self._mapped(function, PartitionSpec(self.row_axes), [rows], [shared])
+        return function(rows, jax.tree.map(lambda x: on_every_device(x, self.table), shared))
 
     def dealt(self, rows: Array) -> Array:
         """One row for each of the given ids, laid out like those from `take`."""
-        if not self._row_axes:
+        if not self.row_axes:
             return rows
-        return self._mapped(lambda x: x, PartitionSpec(self._row_axes, *spec_of(rows)[1:]), rows)
+        return self._mapped(lambda x: x, self._by_rows(rows), shared=[rows])
 
     def collected(self, rows: Array) -> Array:
         """The inverse of `dealt`, for rows whose padding is zero."""
-        if not self._row_axes:  # Left free, XLA would send on every slot that they were made from.
+        if not self.row_axes:  # Left free, XLA would send on every slot that they were made from.
             return on_every_device(rows, self.table, 1)
         spec = PartitionSpec(None, *spec_of(rows)[1:])
-        return self._mapped(lambda x: jax.lax.psum(x, self._row_axes), spec, rows)
+        return self._mapped(lambda x: jax.lax.psum(x, self.row_axes), spec, [rows])
 
     def zeroed(self, rows: Array, table: Array | None = None) -> Array:
         """`rows` with zeros for padding. Given the `table` they come from, a loop can skip that."""

@@ -1,7 +1,7 @@
 """Says how values are split over devices, so that a step on rows never moves a table.
 
 On explicit axes a value's type says how it is split. On automatic ones a traced function cannot
-see that, and can only constrain what is as small as the batch.
+see that, and unless `jit` tells it, can only constrain what is as small as the batch.
 """
 
 import math
@@ -76,26 +76,44 @@ def typed_like(x: Array, var: Var) -> Array:
     return x
 
 
-def side_by_side(function: Callable[..., list[Array]], arrays: list[Array]) -> list[Array]:
-    """The arrays after `function(first row, parts)`, for parts whose rows lie on one device.
+class SideBySide:
+    """Cuts arrays like a table of this type into parts, each of whose rows lie on one device.
 
     A split of the rows divides both their number and the mesh, so this needs no sight of it.
     """
-    table = jax.typeof(arrays[0])
-    mesh, height, row_axes = table.sharding.mesh, table.shape[0], spec_of(table)[0]
-    axes = (*mesh.auto_axes, *jax.tree.leaves(row_axes))
-    count = math.gcd(height, math.prod(mesh.shape[x] for x in axes))
-    if count == 1:
-        return function(0, arrays)
 
-    def with_leading(x: Array, leading: tuple[int, ...], replaced: int) -> Array:
+    def __init__(self, table: Any) -> None:
+        self._mesh, self._height = table.sharding.mesh, table.shape[0]
+        self._row_axes = spec_of(table)[0]
+        axes = (*self._mesh.auto_axes, *jax.tree.leaves(self._row_axes))
+        self._count = math.gcd(self._height, math.prod(self._mesh.shape[x] for x in axes))
+        self.part_height = self._height // self._count
+
+    def parts(self, arrays: list[Array]) -> list[Array]:
+        if self._count == 1:
+            return arrays
+        with jax.sharding.use_abstract_mesh(self._mesh):
+            return [self._with_leading(x, (self._count, self.part_height), 1) for x in arrays]
+
+    def map(self, function: Callable[..., list[Array]], parts: list[Array]) -> list[Array]:
+        """The `parts` after `function(first row, arrays)` for each."""
+        if self._count == 1:
+            return function(0, parts)
+        with jax.sharding.use_abstract_mesh(self._mesh):
+            firsts = jnp.arange(0, self._height, self.part_height, jnp.int32)
+            new = jax.vmap(function)(self._with_leading(firsts, (self._count,), 1), parts)
+            return [shard_like(x, old) for x, old in zip(new, parts, strict=True)]
+
+    def joined(self, parts: list[Array], arrays: list[Array]) -> list[Array]:
+        """The `parts` as whole arrays again, split as the `arrays` that they were cut from."""
+        if self._count == 1:
+            return parts
+        with jax.sharding.use_abstract_mesh(self._mesh):
+            whole = [self._with_leading(x, (self._height,), 2) for x in parts]
+            return [shard_like(x, old) for x, old in zip(whole, arrays, strict=True)]
+
+    def _with_leading(self, x: Array, leading: tuple[int, ...], replaced: int) -> Array:
         """`x`, with the `leading` sizes in place of so many of its first axes."""
-        spec = PartitionSpec(row_axes, *[None] * (len(leading) - 1), *spec_of(x)[replaced:])
-        sharding = NamedSharding(mesh, spec) if mesh.explicit_axes else None
+        spec = PartitionSpec(self._row_axes, *[None] * (len(leading) - 1), *spec_of(x)[replaced:])
+        sharding = NamedSharding(self._mesh, spec) if self._mesh.explicit_axes else None
         return jax.lax.reshape(x, leading + x.shape[replaced:], out_sharding=sharding)
-
-    with jax.sharding.use_abstract_mesh(mesh):
-        firsts = with_leading(jnp.arange(0, height, height // count, jnp.int32), (count,), 1)
-        parts = [with_leading(x, (count, height // count), 1) for x in arrays]
-        joined = [with_leading(x, (height,), 2) for x in jax.vmap(function)(firsts, parts)]
-        return [shard_like(new, old) for new, old in zip(joined, arrays, strict=True)]

@@ -28,6 +28,7 @@ from steps import (
 
 import jaxapply as ja
 from jaxapply._jit.advice import Adviser, PassCounter
+from jaxapply._sparse import profit
 from jaxapply._sparse.obstacles import Cause
 
 each = pytest.mark.parametrize
@@ -115,6 +116,13 @@ def assert_nothing_needs_to_change(function, cause, *arguments):
     assert not table.on_rows and table.remedy == "Nothing needs to change"
     assert table.cause.startswith(cause.text.split("{}")[0])
     function.lower(*arguments)
+
+
+@covers(Cause.SMALL)
+def test_a_table_that_is_small_for_an_accelerator(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(profit, "SMALLEST_ON_AN_ACCELERATOR", 2 * TABLE.size)
+    assert_nothing_needs_to_change(stepper(ADAM), Cause.SMALL, start(ADAM), IDS)
 
 
 @covers(Cause.COVERED)

@@ -12,9 +12,9 @@ from jaxapply._sparse.ledger.basis import basis_of, recurrence_of
 from jaxapply._sparse.ledger.catching_up import caught_up
 from jaxapply._sparse.ledger.classes import RowClasses
 from jaxapply._sparse.ledger.coefficients import Coefficient, evaluator
-from jaxapply._sparse.ledger.entries import LENGTH, new_ledger
+from jaxapply._sparse.ledger.entries import LENGTH, Ledger, new_ledger
 from jaxapply._sparse.ledger.recording import recorded
-from jaxapply._sparse.ledger.sweep import swept
+from jaxapply._sparse.ledger.sweep import Stamped, swept
 from jaxapply._sparse.selection import RowSelection
 
 each = pytest.mark.parametrize
@@ -63,7 +63,8 @@ class Run:
         dues = []
         for x in rates:
             evaluate = evaluator({RATE: x}.get, jnp.float32)
-            self.ledger, due = recorded(self.basis, self.ledger, self.recurrence, evaluate)
+            history, due = recorded(self.basis, self.ledger.history, self.recurrence, evaluate)
+            self.ledger = Ledger(self.ledger.stamps, *history)
             dues.append(bool(due))
         return dues
 
@@ -76,7 +77,9 @@ class Run:
         return np.array(caught_up(self.basis, self.arrays, self.ledger, selection))
 
     def sweep(self, due=True):
-        return swept(self.basis, self.arrays, self.ledger, jnp.array(due), None)
+        table = Stamped(self.basis, self.arrays, self.ledger.stamps, None)
+        (table,) = swept([table], self.ledger.history, jnp.array(due), "cpu")
+        return table.arrays, table.stamps
 
 
 def test_each_row_takes_the_steps_since_its_stamp():

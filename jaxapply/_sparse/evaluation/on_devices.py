@@ -12,7 +12,8 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from ..devices import WHOLE, PerDevice, first_axes
-from ..ledger.entries import Ledger
+from ..ledger.entries import History, Ledger
+from ..ledger.sharing import Ledgers
 from ..schedule import GroupPlaces, Schedule
 from .schedules import run_schedule
 from .steps import StepResults
@@ -29,39 +30,41 @@ def can_stay_behind(mapped: PerDevice, group: GroupPlaces) -> bool:
 
 def whole_group(mapped: PerDevice, group: GroupPlaces) -> GroupPlaces:
     """One device's group as that of the whole table."""
-    classes = group.basis.classes.repeated(mapped.parts(mapped.in_specs[group.arguments[0]]))
-    return group._replace(basis=replace(group.basis, classes=classes))
+    spec = mapped.in_specs[group.arguments[0]]
+    basis = replace(group.basis, classes=group.basis.classes.repeated(mapped.parts(spec)))
+    return group._replace(basis=basis, step_key=(group.step_key, first_axes(spec)))
 
 
 def run_on_devices(
-    mapped: PerDevice, schedule: Schedule, arguments: Sequence[Any], ledgers: Sequence[Ledger]
+    mapped: PerDevice, schedule: Schedule, arguments: Sequence[Any], ledgers: Ledgers
 ) -> StepResults:
-    all_axes = [first_axes(mapped.in_specs[x.arguments[0]]) for x in schedule.groups()]
-    ledger_specs = [_ledger_specs(x) for x in all_axes]
+    all_axes = [first_axes(mapped.in_specs[x.arguments[0]]) for x in schedule.deferred_groups()]
+    ledger_specs = _ledger_specs(all_axes, ledgers.numbers)
     shapes = [x.shape for x in mapped.jaxpr.out_avals]
     devices = tuple(dict.fromkeys(x for axes in all_axes for x in axes))
 
-    def on_each(arguments: Sequence[Any], ledgers: Sequence[Ledger]) -> StepResults:
-        own = [_shifted(x, axes, -1) for x, axes in zip(ledgers, all_axes, strict=True)]
+    def on_each(arguments: Sequence[Any], ledgers: Ledgers) -> StepResults:
+        own = _shifted(ledgers, all_axes, -1)
         results, new, seeds = run_schedule(schedule, arguments, shapes, own, {}, devices)
-        whole = [_shifted(x, axes, +1) for x, axes in zip(new, all_axes, strict=True)]
+        whole = _shifted(new, all_axes, +1)
         return StepResults(results, whole, lax.pmax(seeds, devices) if devices else seeds)
 
     in_specs = list(mapped.in_specs), ledger_specs
     out_specs = StepResults(list(mapped.out_specs), ledger_specs, WHOLE)  # type: ignore[arg-type]
-    results = mapped.on_each_device(on_each, in_specs, out_specs)(list(arguments), list(ledgers))
-    ledgers = [x._replace(vectors=mapped.replicated(x.vectors)) for x in results.ledgers]
-    return results._replace(ledgers=ledgers)
+    step = mapped.on_each_device(on_each, in_specs, out_specs)(list(arguments), ledgers)
+    histories = [History(x.age, mapped.replicated(x.vectors)) for x in step.ledgers.histories]
+    return step._replace(ledgers=replace(step.ledgers, histories=histories))
 
 
-def _ledger_specs(axes: tuple[str, ...]) -> Any:
-    split: Any = PartitionSpec(axes or None)
-    return Ledger(stamps=split, age=WHOLE, vectors=split)  # type: ignore[arg-type]
+def _ledger_specs(all_axes: Sequence[tuple[str, ...]], numbers: tuple[int, ...]) -> Ledgers:
+    splits: list[Any] = [PartitionSpec(axes or None) for axes in all_axes]
+    return Ledgers.of([Ledger(x, age=WHOLE, vectors=x) for x in splits], numbers)  # type: ignore[arg-type]
 
 
-def _shifted(ledger: Ledger, axes: tuple[str, ...], direction: int) -> Ledger:
-    """A device's ledger, with stamps that count (+1) or do not count (-1) the others' entries."""
-    if not axes:
-        return ledger
-    earlier = lax.axis_index(axes) * len(ledger.vectors[0])
-    return ledger._replace(stamps=ledger.stamps + direction * earlier)
+def _shifted(ledgers: Ledgers, all_axes: Sequence[tuple[str, ...]], direction: int) -> Ledgers:
+    """A device's ledgers, with stamps that count (+1) or do not count (-1) the others' entries."""
+    stamps = [
+        x.stamps + direction * lax.axis_index(axes) * len(x.vectors[0]) if axes else x.stamps
+        for x, axes in zip(ledgers.each(), all_axes, strict=True)
+    ]
+    return replace(ledgers, stamps=stamps)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,10 @@ from ..._jaxpr import Var, shape
 from ..._native import fuse_with_extras
 from ..groups import DeferredGroup
 from ..ledger.coefficients import evaluator
-from ..ledger.entries import Ledger, next_stamps
+from ..ledger.entries import next_stamps
 from ..ledger.recording import recorded
-from ..ledger.sweep import swept
+from ..ledger.sharing import Ledgers
+from ..ledger.sweep import Stamped, swept
 from ..selection import RowSelection, with_rows_unsplit
 from ..sharding import on_every_device
 from ..stacks import reshaped
@@ -23,18 +25,36 @@ from .values import Values
 
 
 def finish(
-    values: Values, inputs: Sequence[Var], outputs: Sequence[Var], groups: Sequence[DeferredGroup]
-) -> tuple[list[Any], list[Ledger]]:
-    """The values of the `outputs`, and the ledger of each group once it has recorded the step."""
-    results, all_stamps = _written(values, inputs, outputs, groups)
-    ledgers = []
-    for group, stamps in zip(groups, all_stamps, strict=True):
-        old = values.ledger_of(group.arrays[0])._replace(stamps=stamps)
+    values: Values,
+    inputs: Sequence[Var],
+    outputs: Sequence[Var],
+    groups: Sequence[DeferredGroup],
+    ledgers: Ledgers,
+) -> tuple[list[Any], Ledgers]:
+    """The values of the `outputs`, and the groups' ledgers once they have recorded the step."""
+    results, stamps = _written(values, inputs, outputs, groups)
+    seeds = [seed_of(values, x, outputs) for x in groups]
+    written, histories, dues = replace(ledgers, stamps=stamps), [], []
+    for number, old in enumerate(ledgers.histories):
+        group = groups[ledgers.numbers.index(number)]
         evaluate = evaluator(partial(_coefficient, values, group), old.vectors[0].dtype)
         new, due = recorded(group.basis, old, group.recurrence, evaluate, values.devices)
-        results, stamps = sweep_among(results, group, old, due, seed_of(values, group, outputs))
-        ledgers.append(new._replace(stamps=stamps))
-    return results, ledgers
+        histories.append(new)
+        dues.append(due)
+    results, stamps = _swept_among(results, groups, written, seeds, dues, values.plan.platform)
+    return results, Ledgers(stamps, histories, ledgers.numbers)
+
+
+def settled(
+    results: list[Any],
+    groups: Sequence[DeferredGroup],
+    ledgers: Ledgers,
+    seeds: Sequence[Seed | None],
+    platform: str,
+) -> list[Any]:
+    """The `results`, in which the arrays of all the groups are up to date."""
+    dues = [x.age > 0 for x in ledgers.histories]
+    return _swept_among(results, groups, ledgers, seeds, dues, platform)[0]
 
 
 def _coefficient(values: Values, group: DeferredGroup, var: Var) -> Array:
@@ -46,13 +66,27 @@ def _coefficient(values: Values, group: DeferredGroup, var: Var) -> Array:
     return values.rows(var, examples).reshape(len(examples.ids), -1)[:, 0]
 
 
-def sweep_among(
-    results: list[Any], group: DeferredGroup, ledger: Ledger, due: Array, seed: Seed | None
-) -> tuple[list[Any], Array]:
-    """The `results`, in which the group's arrays are up to date if `due`, and the new stamps."""
-    arrays, stamps = swept(group.basis, [results[i] for i in group.positions], ledger, due, seed)
-    new = dict(zip(group.positions, arrays, strict=True))
-    return [new.get(i, x) for i, x in enumerate(results)], stamps
+def _swept_among(
+    results: list[Any],
+    groups: Sequence[DeferredGroup],
+    ledgers: Ledgers,
+    seeds: Sequence[Seed | None],
+    dues: Sequence[Array],
+    platform: str,
+) -> tuple[list[Any], list[Array]]:
+    """The `results` and the groups' stamps, after a sweep for each history that is due."""
+    results, stamps = list(results), list(ledgers.stamps)
+    for number, (history, due) in enumerate(zip(ledgers.histories, dues, strict=True)):
+        sharers = ledgers.sharers(number)
+        tables = [
+            Stamped(groups[k].basis, [results[i] for i in groups[k].positions], stamps[k], seeds[k])
+            for k in sharers
+        ]
+        for k, table in zip(sharers, swept(tables, history, due, platform), strict=True):
+            stamps[k] = table.stamps
+            for i, array in zip(groups[k].positions, table.arrays, strict=True):
+                results[i] = array
+    return results, stamps
 
 
 def _written(

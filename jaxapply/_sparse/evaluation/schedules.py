@@ -4,51 +4,52 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..ledger.entries import Ledger
+from ..ledger.sharing import Ledgers
 from ..schedule import Schedule, places_of
 from ..stacks import Shape, as_rows, reshaped
-from .results import sweep_among
-from .steps import Behind, StepResults, first_ledger, run
+from .results import settled
+from .steps import Behind, StepResults, first_ledgers, run
 
 
 def run_schedule(
     schedule: Schedule,
     arguments: Sequence[Any],
     result_shapes: Sequence[Shape],
-    ledgers: Sequence[Ledger],
+    ledgers: Ledgers,
     behind: Mapping[int, Behind],
     devices: tuple[str, ...] = (),
 ) -> StepResults:
-    """The results of a step, given a ledger for each of the schedule's `groups`.
+    """The results of a step, given a ledger for each of the schedule's `deferred_groups`.
 
     The `devices` are the axes of a `shard_map` along which ledgers must keep the same age.
     """
-    first, last = schedule.plans[0], schedule.plans[-1]
-    arrays = list(arguments)
+    groups, last = schedule.groups(), schedule.plans[-1]
     behind = {i: _with_rows(x) for i, x in behind.items()}
     if not schedule.defers:
-        steps = len(schedule.plans)
-        ledgers = [
-            first_ledger(x.basis, [arrays[i] for i in x.arguments], steps) for x in places_of(first)
-        ]
+        starts = [[arguments[i] for i in x.arguments] for x in groups]
+        ledgers = first_ledgers(groups, starts, len(schedule.plans))
 
-    # A group's ledger and seed are filed under the position of its first array.
-    starts = [x.arguments[0] for x in places_of(first)]
-    states: dict[int, Any] = {i: (x, None) for i, x in zip(starts, ledgers, strict=True)}
+    # Each section has its own order of the groups, which are known by their first arrays.
+    step, firsts = StepResults(list(arguments), ledgers, []), [x.arguments[0] for x in groups]
     for plan in schedule.plans:
-        groups = places_of(plan)
-        given = [states[x.arguments[0]][0] for x in groups]
-        arrays, new_ledgers, seeds = run(plan, arrays, given, behind, devices=devices)
-        new = zip(groups, new_ledgers, seeds, strict=True)
-        states = {group.results[0]: (ledger, seed) for group, ledger, seed in new}
+        own = places_of(plan)
+        given = _reordered(step.ledgers, [firsts.index(x.arguments[0]) for x in own])
+        step = run(plan, step.results, given, behind, devices=devices)
+        firsts = [x.results[0] for x in own]
 
+    arrays = step.results
     if not schedule.defers:
-        for group in last.groups[None]:
-            ledger, seed = states[group.positions[0]]
-            arrays, _ = sweep_among(arrays, group, ledger, ledger.age > 0, seed)
+        arrays = settled(arrays, last.groups[None], step.ledgers, step.seeds, last.platform)
     results = [reshaped(x, sizes) for x, sizes in zip(arrays, result_shapes, strict=True)]
-    ends = [states[x.results[0]] for x in schedule.groups()]
-    return StepResults(results, [ledger for ledger, _ in ends], [seed for _, seed in ends])
+    if not schedule.defers:
+        return StepResults(results, Ledgers(), [])
+    order = [firsts.index(x.results[0]) for x in groups]
+    return StepResults(results, _reordered(step.ledgers, order), [step.seeds[i] for i in order])
+
+
+def _reordered(ledgers: Ledgers, order: Sequence[int]) -> Ledgers:
+    stamps, numbers = [ledgers.stamps[i] for i in order], tuple(ledgers.numbers[i] for i in order)
+    return Ledgers(stamps, ledgers.histories, numbers)
 
 
 def _with_rows(behind: Behind) -> Behind:

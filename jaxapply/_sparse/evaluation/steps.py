@@ -16,15 +16,18 @@ from ..graph import Block, OpenedLoop
 from ..groups import DeferredGroup
 from ..ledger.basis import RecurrenceBasis
 from ..ledger.entries import Ledger, new_ledger
+from ..ledger.sharing import Ledgers, numbered
 from ..planning import RowPlan
 from ..rules import rule_of
 from ..rules.accesses import Accumulated
 from ..rules.rule import is_numeric
+from ..schedule import GroupPlaces
 from ..sharding import typed_like
 from ..stacks import as_rows, reshaped
 from .reductions import reduced
 from .relocation import added_in_a_round, relocate
-from .results import finish, random_bits, seed_of, sweep_among
+from .results import finish, random_bits, seed_of, settled
+from .together import select_together
 from .values import Values
 
 
@@ -43,14 +46,14 @@ class StepResults(NamedTuple):
     """A step's results, and for each group that stays behind, its ledger and its rounding seed."""
 
     results: list[Any]
-    ledgers: list[Ledger]
+    ledgers: Ledgers
     seeds: list[Seed | None]
 
 
 def run(
     plan: RowPlan,
     arguments: Sequence[Any],
-    ledgers: Sequence[Ledger] = (),
+    ledgers: Ledgers | None = None,
     behind: Mapping[int, Behind] | None = None,
     readers: Iterable[tuple[int, Array]] = (),
     devices: tuple[str, ...] = (),
@@ -65,11 +68,11 @@ def run(
         readers: Arrays that were read beforehand from the argument at some position.
         devices: The axes of a `shard_map` along which ledgers must keep the same age.
     """
-    top, groups = plan.analysis.graph.top, plan.groups[None]
+    top, groups, ledgers = plan.analysis.graph.top, plan.groups[None], ledgers or Ledgers()
     values = Values(plan, zip(top.inputs, arguments, strict=True), devices)
     for position, reader in readers:
         values.readers[plan.analysis.family[top.inputs[position]]] += (reader,)
-    for group, ledger in zip(groups, ledgers, strict=True):
+    for group, ledger in zip(groups, ledgers.each(), strict=True):
         values.fall_behind(group.basis, group.arrays, ledger)
     for position, own in (behind or {}).items():
         variables = [new_var(jax.typeof(x)) for x in own.arrays]
@@ -77,7 +80,7 @@ def run(
         variables[own.member] = top.inputs[position]
         values.fall_behind(own.basis, variables, own.ledger)
     _execute(values, top)
-    results, new_ledgers = finish(values, top.inputs, top.outputs, groups)
+    results, new_ledgers = finish(values, top.inputs, top.outputs, groups, ledgers)
     results = [typed_like(x, var) for x, var in zip(results, top.outputs, strict=True)]
     return StepResults(results, new_ledgers, [seed_of(values, x, top.outputs) for x in groups])
 
@@ -86,6 +89,8 @@ def _execute(values: Values, block: Block) -> None:
     """Computes all the equations of a block that cannot wait."""
     plan, analysis = values.plan, values.analysis
     in_bags = set(plan.bags.values())
+    if plan.platform != "cpu":
+        select_together(values, block)
     for equation in block.equations:
         results, reads_rows = equation.outvars, any(map(plan.is_on_rows, equation.invars))
         if loop := values.graph.loops.get(equation):
@@ -100,7 +105,9 @@ def _execute(values: Values, block: Block) -> None:
             _look_up(values, equation)
         elif reads_rows and equation in analysis.reductions:
             values.known[results[0]] = typed_like(reduced(values, equation), results[0])
-        elif any(x in analysis.independent or plan.is_unbuilt(x) for x in results):
+        elif any(
+            x in analysis.independent or plan.is_unbuilt(x) or x in values.known for x in results
+        ):
             continue
         elif not rule_of(equation).is_light:
             operands = [values.whole(x) for x in equation.invars]
@@ -129,7 +136,7 @@ class _RoundState(NamedTuple):
     """What a loop on rows carries: its own values, and each group's ledger and last seed."""
 
     own: list[Any]
-    ledgers: list[Ledger]
+    ledgers: Ledgers
     seeds: list[Seed | None]
 
 
@@ -147,11 +154,12 @@ def _run_loop(values: Values, loop: OpenedLoop) -> None:
     def one_round(state: _RoundState, slices: list[Any]) -> tuple[_RoundState, Any]:
         inner = values.fork(zip([*olds, *loop.slices], [*state.own, *slices], strict=True))
         inner.readers.clear()
-        for group, ledger in zip(groups, state.ledgers, strict=True):
+        for group, ledger in zip(groups, state.ledgers.each(), strict=True):
             inner.fall_behind(group.basis, group.arrays, ledger)
         _execute(inner, loop.body)
         added = [added_in_a_round(inner, x) for x in totals]
-        results, ledgers = finish(inner, olds, [*news, *loop.stacked_outputs], groups)
+        outputs = [*news, *loop.stacked_outputs]
+        results, ledgers = finish(inner, olds, outputs, groups, state.ledgers)
         own = [
             reshaped(x, getattr(old, "shape", ()))
             for x, old in zip(results, state.own, strict=False)
@@ -172,9 +180,8 @@ def _run_loop(values: Values, loop: OpenedLoop) -> None:
         [values.whole(x) for x in parts.stacked],
         goes_on=goes_on,
     )
-    results, (stacked, added) = end.own, stacks or ([], [])
-    for group, ledger, seed in zip(groups, end.ledgers, end.seeds, strict=True):
-        results, _ = sweep_among(results, group, ledger, ledger.age > 0, seed)
+    stacked, added = stacks or ([], [])
+    results = settled(end.own, groups, end.ledgers, end.seeds, plan.platform)
 
     variables = [*(x.result for x in carried), *loop.equation.outvars[len(loop.carried) :]]
     values.give(zip(variables, [*results, *stacked], strict=True))
@@ -198,17 +205,24 @@ def _first_state(
     rounds: int | None,
 ) -> _RoundState:
     """What a loop starts from, with every row up to date."""
-    state = _RoundState(starts, [], [])
-    for group in groups:
-        arrays = [starts[i] for i in group.positions]
+    all_arrays = [[starts[i] for i in group.positions] for group in groups]
+    seeds: list[Seed | None] = []
+    for group, arrays in zip(groups, all_arrays, strict=True):
         zero = vary_like(jnp.zeros((), jnp.uint32), *arrays)
-        no_seed = None if random_bits(values, group, news) is None else (zero, zero)
-        state.ledgers.append(first_ledger(group.basis, arrays, rounds))
-        state.seeds.append(no_seed)
-    return state
+        seeds.append(None if random_bits(values, group, news) is None else (zero, zero))
+    return _RoundState(starts, first_ledgers(groups, all_arrays, rounds), seeds)
 
 
-def first_ledger(basis: RecurrenceBasis, arrays: Sequence[Array], steps: int | None) -> Ledger:
-    """A new ledger, which under `shard_map` may differ between devices wherever its arrays do."""
-    rows = [as_rows(x, basis.classes.height) for x in arrays]
-    return jax.tree.map(lambda x: vary_like(x, *arrays), new_ledger(basis, rows, steps))
+def first_ledgers(
+    groups: Sequence[DeferredGroup | GroupPlaces],
+    all_arrays: Sequence[Sequence[Array]],
+    steps: int | None,
+) -> Ledgers:
+    """New ledgers. Under `shard_map`, each may differ between devices wherever its arrays do."""
+
+    def new(basis: RecurrenceBasis, arrays: Sequence[Array]) -> Ledger:
+        rows = [as_rows(x, basis.classes.height) for x in arrays]
+        return jax.tree.map(lambda x: vary_like(x, *arrays), new_ledger(basis, rows, steps))
+
+    ledgers = [new(group.basis, x) for group, x in zip(groups, all_arrays, strict=True)]
+    return Ledgers.of(ledgers, numbered(x.step_key for x in groups))

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from ..._core.repeats import distinct
 from ..._core.rows import take_or_zero
 from ..._jaxpr import Equation, Var, bind, dtype, reachable, shape
 from ..._native import fuse
@@ -22,8 +20,9 @@ from ..planning import RowPlan
 from ..rules import Access, rule_of
 from ..rules.accesses import with_sums
 from ..selection import RowSelection
-from ..sharding import is_explicit, on_every_device
+from ..sharding import is_explicit, on_every_device, spec_of
 from ..stacks import reshaped
+from .wanted import WantedRows
 
 _MOST_SEPARATE_SUMS = 4
 
@@ -56,7 +55,7 @@ class Values:
         self.give(given)
         self.readers: dict[Family, tuple[Array, ...]] = defaultdict(tuple)
         self._owed: dict[Var, _Owed] = {}
-        self._selections: ChainMap[tuple[frozenset[Access], Any], RowSelection] = ChainMap()
+        self._selections: ChainMap[tuple[frozenset[Access], Family], RowSelection] = ChainMap()
         self._rows: ChainMap[tuple[Var, RowSelection], Array] = ChainMap()
         # The up-to-date rows of a group's arrays, by the first of those.
         self._caught_up: ChainMap[tuple[Var, RowSelection], list[Array]] = ChainMap()
@@ -115,8 +114,10 @@ class Values:
         for x in self.missing(var, operands):
             if self.plan.is_unbuilt(x):
                 self.give([(x, self._stored(x))])
-            else:
-                (self.known[x],) = bind(self.graph.maker[x], *(self.known[y] for y in operands(x)))
+            elif x not in self.known:  # An equation may have several results.
+                maker = self.graph.maker[x]
+                results = bind(maker, *(self.known[y] for y in maker.invars))
+                self.known.update(zip(maker.outvars, results, strict=True))
         return self.known[var]
 
     def as_given(self, var: Var) -> Any:
@@ -215,22 +216,34 @@ class Values:
     def _writes_of(self, variables: Iterable[Var]) -> list[Access]:
         return list(dict.fromkeys(x for var in variables for x in self.plan.writes.get(var, ())))
 
-    def select(self, variables: Sequence[Var], *lookups: Access) -> RowSelection:
-        """The distinct rows that were written on the way to `variables`, or that `lookups` name."""
-        table = self.family_of(variables).head.aval
+    def owners(self, variables: Iterable[Var], *lookups: Access) -> dict[Access, Access]:
+        """For each write on the way to `variables`, and each lookup, the access that has its ids.
 
-        def ids(access: Access) -> Array:
-            return access.ids([self.whole(x) for x in access.operands], table)
-
-        # A gradient takes the rows of its lookup, if those have just caught up.
+        A gradient takes the rows of its lookup, if those have just caught up.
+        """
         catching_up = [x for x in self.analysis.lookups.values() if x.table in self._owed]
-        owners = {
+        return {
             access: next((x for x in catching_up if x.covers(access)), access)
             for access in (*self._writes_of(variables), *lookups)
         }
-        key = frozenset(owners.values()), table
+
+    def wanted(self, family: Family, ids: Mapping[Access, Array]) -> WantedRows:
+        return WantedRows(family.head.aval, ids, self.plan.row_axes.get(family))
+
+    def remember(self, family: Family, wanted: WantedRows, selection: RowSelection) -> None:
+        self._selections[frozenset(wanted.ids), family] = selection
+
+    def select(self, variables: Sequence[Var], *lookups: Access) -> RowSelection:
+        """The distinct rows that were written on the way to `variables`, or that `lookups` name."""
+        family, owners = self.family_of(variables), self.owners(variables, *lookups)
+
+        def ids(access: Access) -> Array:
+            return access.ids([self.whole(x) for x in access.operands], family.head.aval)
+
+        key = frozenset(owners.values()), family
         if key not in self._selections:
-            self._selections[key] = _distinct_rows(table, {x: ids(x) for x in owners.values()})
+            wanted = self.wanted(family, {x: ids(x) for x in owners.values()})
+            self.remember(family, wanted, wanted.selection())
         selection = self._selections[key]
         for access, owner in owners.items():
             if access is not owner:
@@ -243,13 +256,16 @@ class Values:
         var, family = lookup.table, self.family_of([lookup.table])
         operands = [self.whole(x) for x in lookup.operands]
         ids = lookup.ids(operands, family.head.aval)
-        if self.plan.writes[var] or var in self._owed:  # A repeated row is then computed once.
+        axes = self.plan.row_axes.get(family)
+        # A repeated row catches up once. But if rows are dealt, each then goes to every device.
+        is_shared = var in self._owed and not (axes or spec_of(family.head.aval)[0])
+        if self.plan.writes[var] or is_shared:
             selection = self.select([var], lookup)
         else:
-            selection = RowSelection(family.head.aval, ids.ravel())
+            selection = RowSelection(family.head.aval, ids.ravel(), automatic_axes=axes)
         rows = self._visited(var, selection)
         self.readers[family] += (rows,)
-        if var in self._owed and not is_explicit(family.head):
+        if is_shared and not is_explicit(family.head):
             self._rows[var, selection] = rows
         if selection.places:
             rows = take_or_zero(rows, selection.places[lookup].ravel())
@@ -289,17 +305,3 @@ class Values:
         rows = [self.rows(x, selection) for x in variables]
         rows += [stamps(selection)] if stamps else []
         return selection.put(arrays, rows, list(self.readers[self.family_of(variables)]))
-
-
-def _distinct_rows(table: Any, ids: Mapping[Access, Array]) -> RowSelection:
-    """Each row that these accesses name, once, and where each of their ids lies among those."""
-    if not ids:
-        return RowSelection(table, jnp.full(1, -1, jnp.int32))
-    if len(ids) == 1 and all(x.is_unique for x in ids):
-        return RowSelection(table, next(iter(ids.values())).ravel(), dict.fromkeys(ids))
-    flat = on_every_device(jnp.concatenate([x.ravel() for x in ids.values()]), table)
-    room = min(len(flat), table.shape[0] + 1)
-    rows, places = (on_every_device(x, table) for x in distinct(flat, room))
-    pieces = jnp.split(places, np.cumsum([x.size for x in ids.values()])[:-1])
-    pairs = zip(ids.items(), pieces, strict=True)
-    return RowSelection(table, rows, {key: piece.reshape(x.shape) for (key, x), piece in pairs})

@@ -10,6 +10,7 @@ basis          which terms any number of such steps can make each array of
 While it runs:
 
 entries        the ledger: for each past step, the coefficient of each of those terms since then
+sharing        the ledgers of several tables, which have one history if they take the same steps
 recording      enters one more step
 catching_up    brings some rows up to date
 sweep          brings all rows up to date, in place

@@ -20,10 +20,10 @@ def caught_up(
 ) -> list[Array]:
     """The selected rows of `arrays` up to date, in at least float32."""
 
-    def look_up(vectors: Any, stamps: Array) -> Any:
+    def look_up(stamps: Array, vectors: Any) -> Any:
         return [take_or_zero(x, stamps) for x in vectors]
 
-    entries = selection.on_each_device(look_up, ledger.vectors, selection.take(ledger.stamps))
+    entries = selection.on_each_device(look_up, selection.take(ledger.stamps), ledger.vectors)
     return up_to_date(basis, [selection.take(x) for x in arrays], entries)
 
 

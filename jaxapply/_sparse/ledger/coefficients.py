@@ -1,7 +1,7 @@
 """Scalars that a step computes, which can be combined before the step runs."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -63,6 +63,16 @@ class Coefficient:
 
         parts: list[Any] = reachable([self.traced], operands)
         return [x for x in parts if hasattr(x, "aval")]
+
+    def spelt(self, name: Callable[[Var], Hashable]) -> Hashable:
+        """Something that is equal for coefficients that are computed alike from equal variables."""
+
+        def spelling(x: Scalar) -> Hashable:
+            if isinstance(x, ScalarExpr):
+                return x.function, *map(spelling, x.operands)
+            return x if isinstance(x, int | float) else name(x)
+
+        return spelling(self.total)
 
     def inverse(self) -> "Coefficient":
         if self.traced is None and self.known:

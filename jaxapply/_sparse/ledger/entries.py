@@ -60,20 +60,35 @@ Entries: TypeAlias = dict[Field, Array]
 """A vector for each field of an entry, with an element for each stamp or for each of some rows."""
 
 
+class History(NamedTuple):
+    """The steps that a ledger holds, which do not depend on its table.
+
+    Attributes:
+        age: How many there are.
+        vectors: For each field of `blank_entry`, its value in the entry of each stamp, class
+            after class.
+    """
+
+    age: Array
+    vectors: tuple[Array, ...]
+
+
 class Ledger(NamedTuple):
     """How far behind the rows of a table are.
 
     Attributes:
         stamps: For each row, how many of the ledger's steps it has taken, counted from the first
             stamp of its class.
-        age: How many steps the ledger holds.
-        vectors: For each field of `blank_entry`, its value in the entry of each stamp, class
-            after class.
+        age, vectors: Its `history`.
     """
 
     stamps: Array
     age: Array
     vectors: tuple[Array, ...]
+
+    @property
+    def history(self) -> History:
+        return History(self.age, self.vectors)
 
 
 def shares_of(array: int, feature: Feature) -> list[Share]:
@@ -119,12 +134,14 @@ def new_ledger(basis: RecurrenceBasis, arrays: Sequence[Any], steps: int | None 
     return Ledger(stamps, jnp.zeros((), jnp.int32), vectors)
 
 
-def length_of(basis: RecurrenceBasis, ledger: Ledger) -> int:
+def length_of(basis: RecurrenceBasis, ledger: Ledger | History) -> int:
     """How many entries a ledger has for each class of rows."""
     return len(ledger.vectors[0]) // basis.classes.count
 
 
-def first_stamps(basis: RecurrenceBasis, ledger: Ledger, stamps: Callable[[], Array]) -> Any:
+def first_stamps(
+    basis: RecurrenceBasis, ledger: Ledger | History, stamps: Callable[[], Array]
+) -> Any:
     """For some `stamps()`, the first stamp of each one's class. With one class, none is read."""
     length = length_of(basis, ledger)
     return 0 if basis.classes.count == 1 else lax.div(stamps(), np.int32(length)) * length

@@ -239,6 +239,10 @@ def _inverse(formula: Formula | None) -> Formula | None:
     if not isinstance(root, Root):
         return None
     # The size of the factor moves under the root, and its sign to the front.
-    front = UNIT if factor == UNIT else computed(lambda x: jnp.where(x < 0, -1, 1), factor)
+    front = UNIT if factor == UNIT else computed(_one_with_the_sign_of, factor)
     root = Root(root.v, root.scale * factor * factor, root.inside * factor * factor)
     return {Quotient(ONE, root, formula.get(ONE, ZERO) * front): front}
+
+
+def _one_with_the_sign_of(x: Any) -> Any:
+    return jnp.where(x < 0, -1, 1)

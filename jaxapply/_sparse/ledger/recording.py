@@ -32,7 +32,7 @@ from .coefficients import UNIT, ZERO, Coefficient
 from .entries import (
     POLYNOMIAL_TERMS,
     Entries,
-    Ledger,
+    History,
     Lost,
     Note,
     Share,
@@ -60,12 +60,12 @@ _Scalars: TypeAlias = dict[Feature, list[Any]]
 
 def recorded(
     basis: RecurrenceBasis,
-    ledger: Ledger,
+    history: History,
     recurrence: Recurrence,
     evaluate: Callable[[Coefficient], Any],
     devices: tuple[str, ...] = (),
-) -> tuple[Ledger, Array]:
-    """The ledger after one more step, and whether all rows must first catch up by the old one.
+) -> tuple[History, Array]:
+    """The history after one more step, and whether all rows must first catch up by the old one.
 
     `evaluate` gives a scalar, or else a value for each class of rows. Along the `devices`, which
     are axes of a `shard_map`, all ledgers start again together.
@@ -83,12 +83,12 @@ def recorded(
 
     def for_each_entry(coefficient: Coefficient) -> Any:
         value = evaluate(coefficient)
-        return jnp.repeat(value, length_of(basis, ledger)) if jnp.ndim(value) else value
+        return jnp.repeat(value, length_of(basis, history)) if jnp.ndim(value) else value
 
     return _recorded(
         basis,
         devices,
-        ledger,
+        history,
         {key: for_each_entry(x) for key, x in gains.items() if x != ZERO},
         {key: [for_each_entry(x) for x in own] for key, own in scalars.items()},
     )
@@ -98,11 +98,11 @@ def recorded(
 def _recorded(
     basis: RecurrenceBasis,
     devices: tuple[str, ...],
-    ledger: Ledger,
+    history: History,
     gains: _Gains,
     scalars: _Scalars,
-) -> tuple[Ledger, Array]:
-    length, blank = length_of(basis, ledger), blank_entry(basis)
+) -> tuple[History, Array]:
+    length, blank = length_of(basis, history), blank_entry(basis)
 
     @jax.jit
     def entered(vectors: Any, age: Array, starts_again: Array) -> Any:
@@ -113,17 +113,17 @@ def _recorded(
             old = {field: jnp.where(starts_again, blank[field], x) for field, x in pairs}
             new, unfit = _advanced(basis, old, gains, scalars)
             stamps = jnp.arange(len(vectors[0]), dtype=jnp.int32)
-            in_use = stamps <= first_stamps(basis, ledger, lambda: stamps) + age
+            in_use = stamps <= first_stamps(basis, history, lambda: stamps) + age
             return tuple(jnp.where(in_use, new[x], blank[x]) for x in blank), in_use & unfit
 
         return fuse_with_extras(enter, vectors)
 
-    _, unfit = entered(ledger.vectors, ledger.age, jnp.array(False))
-    due = _for_any_item((ledger.age + 2 >= length) | unfit.any())
+    _, unfit = entered(history.vectors, history.age, jnp.array(False))
+    due = _for_any_item((history.age + 2 >= length) | unfit.any())
     due = jax.lax.pmax(due, devices) if devices else due
-    age = jnp.where(due, 0, ledger.age)
-    vectors, _ = entered(ledger.vectors, age, due)
-    return Ledger(ledger.stamps, age + 1, vectors), due
+    age = jnp.where(due, 0, history.age)
+    vectors, _ = entered(history.vectors, age, due)
+    return History(age + 1, vectors), due
 
 
 @jax.custom_batching.custom_vmap

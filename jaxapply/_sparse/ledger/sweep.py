@@ -1,6 +1,7 @@
 """Brings every row up to date in place, a block at a time, so that it needs little scratch."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,75 +12,88 @@ from jax import Array, lax
 from ..._core.indexing import vary_like
 from ..._core.rounding import Seed, round_randomly, round_square
 from ..._native import fuse
+from ..profit import rounds_of_a_sweep
 from ..selection import RowSelection
-from ..sharding import side_by_side
+from ..sharding import SideBySide
 from ..stacks import as_rows, reshaped
 from .basis import RecurrenceBasis
 from .catching_up import caught_up
-from .entries import Ledger, first_stamps
-
-_LARGEST_BLOCK = 2**13  # In rows.
-_FEWEST_BLOCKS = 64
+from .entries import History, Ledger, first_stamps
 
 
-@partial(jax.jit, static_argnums=0)
-def swept(
-    basis: RecurrenceBasis,
-    arrays: Sequence[Array],
-    ledger: Ledger,
-    due: Array,
-    seed: Seed | None,
-    first_row: Any = 0,
-) -> tuple[list[Array], Array]:
-    """If `due`, the arrays with every row up to date, and stamps that count from now.
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stamped:
+    """A table and its slots, with the stamps of their rows.
 
-    A row that has already taken a step past the ledger's last gets the stamp 1. Half precision is
-    rounded at random if there is a `seed`, by bits that depend on a row's number in its table, in
-    which the arrays start at `first_row`.
+    Half precision is rounded at random if there is a `seed`, by bits that depend on a row's number
+    in its table, in which the arrays start at `first_row`.
     """
 
-    def sweep(offset: Any, parts: list[Array]) -> list[Array]:
-        return _swept_part(basis, parts, ledger, due, seed, first_row + offset)
+    basis: RecurrenceBasis = field(metadata={"static": True})
+    arrays: Sequence[Array]
+    stamps: Array
+    seed: Seed | None
+    first_row: Any = 0
 
-    rows = [as_rows(x, len(ledger.stamps)) for x in arrays]
-    *rows, stamps = side_by_side(sweep, [*rows, ledger.stamps])
-    return [reshaped(new, old.shape) for new, old in zip(rows, arrays, strict=True)], stamps
+
+@partial(jax.jit, static_argnames="platform")
+def swept(tables: Sequence[Stamped], history: History, due: Array, platform: str) -> list[Stamped]:
+    """If `due`, the tables with every row up to date, and stamps that count from now.
+
+    A row that has already taken a step past the history's last gets the stamp 1. One loop serves
+    all the tables, since the host must wait for an accelerator at each loop.
+    """
+    rows = [[*(as_rows(y, len(x.stamps)) for y in x.arrays), x.stamps] for x in tables]
+    splits = [SideBySide(jax.typeof(x[0])) for x in rows]
+    rounds = rounds_of_a_sweep(max(x.part_height for x in splits), platform)
+
+    def sweep_a_block(table: Stamped, split: SideBySide, block: Array, parts: list[Array]) -> Any:
+        def of_one_part(offset: Any, own: list[Array]) -> list[Array]:
+            part = Stamped(table.basis, own[:-1], own[-1], table.seed, table.first_row + offset)
+            return _with_a_block_swept(part, history, block, -(-split.part_height // rounds))
+
+        return split.map(of_one_part, parts)
+
+    def one_round(block: Array, all_parts: list[list[Array]]) -> list[list[Array]]:
+        each = zip(tables, splits, all_parts, strict=True)
+        return [sweep_a_block(table, split, block, parts) for table, split, parts in each]
+
+    starts = [
+        split.parts([vary_like(x, due, *own) for x in own])
+        for split, own in zip(splits, rows, strict=True)
+    ]
+    ends = lax.fori_loop(0, jnp.where(due, rounds, 0), one_round, starts)
+    results = []
+    for table, split, parts, old in zip(tables, splits, ends, rows, strict=True):
+        *new, stamps = split.joined(parts, old)
+        arrays = [reshaped(x, like.shape) for x, like in zip(new, table.arrays, strict=True)]
+        results.append(replace(table, arrays=arrays, stamps=stamps))
+    return results
 
 
-def _swept_part(
-    basis: RecurrenceBasis,
-    parts: list[Array],
-    ledger: Ledger,
-    due: Array,
-    seed: Seed | None,
-    first_row: Any,
-) -> list[Array]:
-    """Sweeps one device's rows of the arrays, and of the stamps, which come last in `parts`."""
-    table = jax.typeof(parts[0])
-    height = table.shape[0]
-    size = min(_LARGEST_BLOCK, -(-height // _FEWEST_BLOCKS))
+@partial(jax.jit, static_argnames="size")
+def _with_a_block_swept(table: Stamped, history: History, block: Array, size: int) -> list[Array]:
+    """The table's arrays and then its stamps, with one block of so many rows up to date."""
+    basis, kind = table.basis, jax.typeof(table.arrays[0])
+    ids = block.astype(jnp.int32) * size + jnp.arange(size, dtype=jnp.int32)
+    selection = RowSelection(kind, jnp.where(ids < kind.shape[0], ids, -1))
 
-    def rounded(rows: Array, dtype: Any, ids: Array, number: int) -> Array:
+    def rounded(rows: Array, number: int) -> Array:
+        dtype, row_numbers = table.arrays[number].dtype, table.first_row + ids
         # Only an array that is made of itself alone can be a slot that a step divides by.
         is_slot = all(number in x.arrays[:1] or not x.arrays for x in basis.features[number])
-        if seed is not None:
-            return round_randomly(rows, dtype, seed, number, rows=ids, slot=is_slot)
+        if table.seed is not None:
+            return round_randomly(rows, dtype, table.seed, number, rows=row_numbers, slot=is_slot)
         return round_square(rows, dtype) if is_slot else rows.astype(dtype)
 
-    def sweep_block(block: Array, parts: list[Array]) -> list[Array]:
-        ids = block * size + jnp.arange(size, dtype=jnp.int32)
-        selection = RowSelection(table, jnp.where(ids < height, ids, -1))
+    def visit(parts: list[Array]) -> list[Array]:
+        *arrays, stamps = parts
+        ledger = Ledger(stamps, *history)
+        rows = [rounded(x, i) for i, x in enumerate(caught_up(basis, arrays, ledger, selection))]
+        old = selection.take(stamps)
+        first = first_stamps(basis, ledger, lambda: old)
+        is_ahead = old > first + ledger.age
+        return selection.put(parts, [*rows, first + is_ahead.astype(jnp.int32)], [])
 
-        def visit(parts: list[Array]) -> list[Array]:
-            *arrays, stamps = parts
-            rows = caught_up(basis, arrays, ledger._replace(stamps=stamps), selection)
-            rows = [rounded(x, arrays[i].dtype, first_row + ids, i) for i, x in enumerate(rows)]
-            old = selection.take(stamps)
-            first = first_stamps(basis, ledger, lambda: old)
-            is_ahead = old > first + ledger.age
-            return selection.put(parts, [*rows, first + is_ahead.astype(jnp.int32)], [])
-
-        return fuse(visit, parts)
-
-    blocks = jnp.where(due, -(-height // size), 0)
-    return lax.fori_loop(0, blocks, sweep_block, [vary_like(x, due, *parts) for x in parts])
+    return fuse(visit, [*table.arrays, table.stamps])

@@ -30,10 +30,12 @@ class Access(ABC):
         count: How many rows it names, with repeats.
         takes_whole_rows: Whether it reads or adds to all of each row.
         is_unique: Whether it only adds to whole rows, and promises that they differ.
+        index: The first of its `operands`, if its `ids` need no other.
     """
 
     count: int
     fill: Var | None = None
+    index: Var | None = None
     takes_whole_rows = is_unique = False
 
     def __init__(self, equation: Equation, is_write: bool) -> None:
@@ -74,6 +76,7 @@ class _Indexed(Access):
         super().__init__(equation, windows.is_write)
         self.window, self.axes, self.batch = windows.sizes, windows.axes, windows.batch
         self.count, self.clamps = math.prod(self.batch), windows.clamps
+        self.index = self.operands[0]
         self.takes_whole_rows = (
             equation.primitive.name in ("gather", "scatter-add")
             and self.window[1:] == shape(self.table)[1:]
