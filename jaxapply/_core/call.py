@@ -43,7 +43,8 @@ def _step(kernel: Callable[..., Any], static: Any, state: Any, operands: Any) ->
     return step
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+# Inside a whole step, a native loop must see what else reads the variable, so this leaves no call.
+@partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _run(kernel: Callable[..., Any], static: Any, state: Any, operands: Any) -> Any:
     state = jax.tree.map(jnp.asarray, state)  # With `jit` disabled, it may still be NumPy's.
     return kernel(*static, state, *operands)

@@ -78,4 +78,6 @@ def _jitted(step: Step, donate: bool, *shardings: Any) -> Callable[..., Any]:
         return step(state, *jax.lax.stop_gradient(operands))
 
     # Left to itself, XLA may change the sharding of a donated array.
-    return jax.jit(update, donate_argnums=0 if donate else (), out_shardings=[*shardings])
+    # Inside a whole step, a native loop must see what else reads the variable, so it is inlined.
+    donated = 0 if donate else ()
+    return jax.jit(update, donate_argnums=donated, out_shardings=[*shardings], inline=True)

@@ -85,6 +85,23 @@ def test_other_readers_of_a_weight_are_found(name):
 
 
 @pytest.mark.slow
+def test_an_op_copies_no_weight():
+    def pure(state, x):
+        return ja.apply_momentum(*state, 0.1, jax.grad(loss)(state[0], x), 0.9)
+
+    layers = start()[0]
+    weights, slots = (jax.tree.map(ja.Ref, layers) for _ in range(2))
+
+    def on_refs(x):
+        grads = jax.grad(loss)([(weight[...], bias[...]) for weight, bias in weights], x)
+        for (var, _), (accum, _), (grad, _) in zip(weights, slots, grads, strict=True):
+            ja.raw_ops.ApplyMomentum(var=var, accum=accum, lr=0.1, grad=grad, momentum=0.9)
+
+    assert counts(jax.jit, pure, (layers, layers), X) == (2 * DEPTH, 0, 1)
+    assert counts(lambda step, **_: ja.function(step), on_refs, X) == (DEPTH, 0, 1)
+
+
+@pytest.mark.slow
 def test_a_scan_of_steps_copies_no_weight():
     train = partial(jax.lax.scan, partial(step, apply=ja.apply_gradients))
     assert counts(jax.jit, train, start(), np.stack([X] * 3))[:2] == (2 * DEPTH, 0)
