@@ -83,7 +83,6 @@ def round_randomly(
     *,
     rows: Array | None = None,
     divides: bool = False,
-    slot: bool = False,
 ) -> Array:
     """`x` in `dtype`: one of its two neighbours there, and the nearer one more often.
 
@@ -96,12 +95,11 @@ def round_randomly(
         rows: The number of each row of `x` in the leaf, if `x` is not all of it.
         divides: A step divides by the leaf, so only 0 may become 0. That is the one exception to
             being right on average, since a divisor of 0 would make the next step enormous.
-        slot: The same as `divides`.
     """
     if x.dtype == dtype or not _is_narrow(np.dtype(dtype)):
         return x.astype(dtype)
     salt = _mixed(_mixed(np.array([leaf + 1], np.uint32)))[0] | np.uint32(1)
-    return _round_leaf(x.astype(jnp.float32), seed, salt, rows, np.dtype(dtype), divides or slot)
+    return _round_leaf(x.astype(jnp.float32), seed, salt, rows, np.dtype(dtype), divides)
 
 
 @partial(jax.jit, static_argnums=(4, 5))  # So that leaves of one shape are traced once.

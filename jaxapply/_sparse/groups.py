@@ -1,12 +1,13 @@
 """Finds the arrays that fall behind together, and the results that succeed them."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
 
 from .._core.numerics import scalar_dtype
+from .._core.rounding import keeps_above_zero
 from .._jaxpr import Var, dtype, reachable, shape
 from .analysis import RowAnalysis
 from .ledger import formulas
@@ -63,6 +64,9 @@ def deferred_group(
     basis = basis_of(recurrence, classes) if recurrence and classes else None
     if recurrence is None or basis is None:
         return None
+    roundings = (analysis.graph.rounding_of(results[successors[x]]) for x in arrays)
+    kept = frozenset(i for i, call in enumerate(roundings) if call and keeps_above_zero(call))
+    basis = replace(basis, kept_above_zero=kept)
     key = _step_key(analysis, recurrence, arrays) if basis.classes.count == 1 else arrays[0]
     return DeferredGroup(arrays, [successors[x] for x in arrays], recurrence, basis, key)
 

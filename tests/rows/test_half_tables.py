@@ -143,3 +143,15 @@ def test_catching_up_never_rounds_a_slot_of_squares_to_zero(momentum):
     both, batches = start(tx, np.ones((HEIGHT, 4), np.float16)), [(np.array([0]), 0)] * 100
     _, state = in_calls(keyed(tx, squares, rounds=False), both, batches)
     assert (state.ms[1:] == np.finfo(np.float16).smallest_subnormal).all()
+
+
+def test_catching_up_keeps_only_what_divides_above_zero():
+    tx = optax.chain(optax.add_decayed_weights(1.0), optax.sgd(0.5))
+    adam, tiny = optax.adam(1e-3, 0.5, 0.5), np.full((HEIGHT, 4), 1e-6, np.float16)
+    batches = [(np.array([0]), i) for i in range(40)]
+    weights, _ = in_calls(keyed(tx, no_loss), start(tx, tiny), batches)
+    assert not np.any(weights)
+    state = optax.tree.set(adam.init(tiny), mu=tiny, nu=tiny)
+    _, (state, _) = in_calls(keyed(adam, no_loss), (tiny, state), batches)
+    assert not np.any(state.mu)
+    assert (state.nu == np.finfo(np.float16).smallest_subnormal).all()

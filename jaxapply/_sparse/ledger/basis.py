@@ -41,11 +41,18 @@ class RecurrenceBasis:
 
     Under Adam, the weights keep a share of themselves and gain a quotient of the two slots, which
     only decay. The coefficients may differ between the `classes` of rows. Steps with the same basis
-    can go on from each other's ledger.
+    can go on from each other's ledger. `kept_above_zero` has the numbers of the arrays that the
+    step never rounds to zero.
     """
 
     features: tuple[tuple[Feature, ...], ...]
     classes: RowClasses
+    kept_above_zero: frozenset[int] = frozenset()
+
+    def divides_by(self, number: int) -> bool:
+        """Whether a step divides by this array, which must then not be rounded to zero."""
+        under_a_root = (x.arrays[1:] for x in self.of_kind(QUOTIENT))
+        return number in self.kept_above_zero or any(number in x for x in under_a_root)
 
     def of_kind(self, *kinds: str) -> list[Feature]:
         return [x for x in self._distinct if x.kind in kinds]

@@ -81,11 +81,12 @@ def _with_a_block_swept(table: Stamped, history: History, block: Array, size: in
 
     def rounded(rows: Array, number: int) -> Array:
         dtype, row_numbers = table.arrays[number].dtype, table.first_row + ids
-        # Only an array that is made of itself alone can be a slot that a step divides by.
-        is_slot = all(number in x.arrays[:1] or not x.arrays for x in basis.features[number])
+        divides = basis.divides_by(number)
         if table.seed is not None:
-            return round_randomly(rows, dtype, table.seed, number, rows=row_numbers, slot=is_slot)
-        return round_square(rows, dtype) if is_slot else rows.astype(dtype)
+            return round_randomly(
+                rows, dtype, table.seed, number, rows=row_numbers, divides=divides
+            )
+        return round_square(rows, dtype) if divides else rows.astype(dtype)
 
     def visit(parts: list[Array]) -> list[Array]:
         *arrays, stamps = parts
