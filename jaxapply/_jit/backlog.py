@@ -156,7 +156,7 @@ def _are_split_alike(arrays: Sequence[Array], ledger: Ledger) -> bool:
     return (
         all(x.sharding.is_equivalent_to(table.sharding, table.ndim) for x in arrays)
         and _have_the_same_rows(table.sharding, stamps.sharding, table.shape)
-        and all(x.is_fully_replicated for x in ledger.vectors)
+        and ledger.vectors.is_fully_replicated
     )
 
 
@@ -169,7 +169,7 @@ def _have_the_same_rows(of_table: Any, of_stamps: Any, shape: tuple[int, ...]) -
 
 def _apart_from_the_reader(ledger: Ledger, function: Callable[..., T], *arguments: Any) -> T:
     """`function(*arguments)`, whatever trace, mesh and settings the reader of an array has."""
-    is_double = ledger.vectors[0].dtype == np.float64
+    is_double = ledger.vectors.dtype == np.float64
     with outside_all_traces(), jax.enable_x64(is_double), jax.disable_jit(False):
         try:
             no_mesh = jax.set_mesh(None)

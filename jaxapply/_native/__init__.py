@@ -37,6 +37,7 @@ __all__ = [
     "distinct",
     "eager",
     "fuse",
+    "fuse_anew",
     "fuse_with_extras",
     "in_order",
     "mask",
@@ -81,6 +82,16 @@ def fuse_with_extras(
     results = rewritable("fuse", flat, old, rewrite, range(len(old) if has_weights else 0))
     old_leaves, new_leaves = old_rest.holes(), new_rests[-1].holes()
     return new_rests[-1].fill(results)
+
+
+def fuse_anew(function: Callable[[Any], Sequence[Array]], operands: Any) -> Sequence[Array]:
+    """`function(operands)`, whose results are written to new arrays."""
+
+    def rewrite(jaxpr: Any) -> Any:
+        graph = Graph(jaxpr)
+        return with_loops(graph, dict.fromkeys(graph.outputs))
+
+    return rewritable("fuse", function, operands, rewrite)
 
 
 def _is_array(leaf: Any) -> bool:

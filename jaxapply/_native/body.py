@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .elementwise import STORED, evaluate, load, store
 from .ir import LANES, Value
-from .program import Program
+from .program import Node, Program
 from .runtime import Loop, data, size
 
 AHEAD = 16  # Short rows are requested this many turns before they are needed.
@@ -62,9 +62,11 @@ class Body:
         self.f, self.program, self.nodes = f, program, program.nodes
         inputs = program.inputs.items()
         buffers = {i: f.operand(next(operands)) for i, _ in inputs}
-        self.arrays = {i: data(x) for i, x in buffers.items()}
+        self.arrays = {i: _start(buffers[i], x) for i, x in inputs}
         self.heights = {
-            i: size(buffers[i]) // x.width for i, x in inputs if x.name in ("table", "lookup")
+            i: _elements(buffers[i], x) // x.width
+            for i, x in inputs
+            if x.name in ("table", "lookup")
         }
         self.zeros = {i: f.local(f"[{x.stride} x i8]") for i, x in inputs if x.name == "lookup"}
         for i, row in self.zeros.items():
@@ -222,6 +224,18 @@ class Row:
 
         f.in_lanes(0, node.width, emit, _HELD)
         return row
+
+
+def _elements(buffer: Value, node: Node) -> Value:
+    """How many an input has, which may be only a part of its buffer."""
+    return size(buffer) // node.part[1]
+
+
+def _start(buffer: Value, node: Node) -> Value:
+    position, _ = node.part
+    if not position:
+        return data(buffer)
+    return data(buffer).at("i8", _elements(buffer, node) * (position * node.itemsize))
 
 
 def id_at(ids: Value, index: Value | int) -> Value:

@@ -92,7 +92,7 @@ class LoopCall:
             return self._node("table", var), take.table
         if take and self._looks_up(take):
             ids = self._input(*self._source(take.ids))
-            return self._node("lookup", var)._replace(ids=ids), take.table
+            return self._in_its_matrix(self._node("lookup", var)._replace(ids=ids), take.table)
         if total := self.totals.get(var):
             return total.node, total.operand
         if shape(var) and shape(var)[0] != shape(self.graph.content(self.results[0]))[0]:
@@ -108,7 +108,15 @@ class LoopCall:
             return node, self.graph.constant(np.array(period, np.int64).view(np.int32))
         if (count := self.graph.unsigned.get(var, 32)) < 32:  # A constant shift is quicker.
             return self._node("scalar", var)._replace(value=count), var
-        return self._node("array" if shape(var) else "scalar", var), var
+        return self._in_its_matrix(self._node("array" if shape(var) else "scalar", var), var)
+
+    def _in_its_matrix(self, node: Node, var: Var) -> tuple[Node, Var]:
+        """An input, which is read where it lies if it is one vector of a matrix."""
+        matrix, position = self.graph.part(var) or (None, 0)
+        overwritten = {x.aval.size for x in self.replaced.values() if x}  # In any shape.
+        if matrix is None or matrix.aval.size in overwritten:
+            return node, var
+        return node._replace(part=(position, shape(matrix)[0])), matrix
 
     def _input(self, node: Node, var: Var) -> int:
         """The position of such an input that no result has taken, which is added if need be."""

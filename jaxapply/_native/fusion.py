@@ -17,7 +17,7 @@ from .terms import totals
 
 
 def with_loops(
-    graph: Graph, replaces: Mapping[Var, Var], *, in_order: bool = False
+    graph: Graph, replaces: Mapping[Var, Var | None], *, in_order: bool = False
 ) -> Callable[..., Any] | None:
     """The rewrite of a graph, where an output may take the memory of the input it `replaces`.
 
@@ -69,12 +69,12 @@ def with_loops(
     return graph.function([x for _, part in sorted(timed, key=lambda x: x[0]) for x in part])
 
 
-def _replaced(graph: Graph, replaces: Mapping[Var, Var]) -> dict[Var, Var | None]:
+def _replaced(graph: Graph, replaces: Mapping[Var, Var | None]) -> dict[Var, Var | None]:
     """The results for loops to write, each with the value whose memory it takes, if any."""
     replaced = {x: y.table if isinstance(y, Put) else None for x, y in graph.visits.items()}
     for result, old in replaces.items():
         if result in graph.operations:
-            fits = (shape(old), dtype(old)) == (shape(result), dtype(result))
+            fits = old and (shape(old), dtype(old)) == (shape(result), dtype(result))
             replaced.setdefault(result, old if fits else None)
     # XLA fuses any other result into its user, unless that would need a value that is gone.
     state, gone = set(replaced), set(replaced.values())

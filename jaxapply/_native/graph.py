@@ -91,6 +91,20 @@ class Graph(Flat):
             bool(axes) and axes == tuple(range(1, len(shape(var)))) and shape(row) == shape(var)[1:]
         )
 
+    def part(self, var: Var) -> tuple[Var, int] | None:
+        """The matrix and the position, if `var` is `matrix[position]` and can be read in place."""
+
+        def made_by(name: str, x: Var) -> Equation | None:
+            return self.maker[x] if x in self.maker and known_name(self.maker[x]) == name else None
+
+        squeeze = made_by("squeeze", var)
+        cut = made_by("slice", squeeze.invars[0]) if squeeze else None
+        if cut is None or len(shape(var)) != 1 or cut.invars[0] in self.maker:
+            return None
+        (matrix,), (position, *_) = cut.invars, cut.params["start_indices"]
+        is_one_whole_vector = shape(cut.outvars[0]) == (1, *shape(var)) == (1, *shape(matrix)[1:])
+        return (matrix, position) if is_one_whole_vector else None
+
     def constant(self, value: np.ndarray) -> Var:
         """One variable for equal integers, so that a loop does the same work on them only once."""
         aval = jax.typeof(value)

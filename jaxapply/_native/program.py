@@ -31,6 +31,7 @@ class Node(NamedTuple):
         ends: For an "iota" in a dense loop, whether its axis is the first, and whether the last.
         value: That of a "scalar" which is part of the program, as the count of a shift is.
         ids: For a "lookup", the position of the input that has them.
+        part: For an "array" or a "lookup" that is one vector of a matrix, which and of how many.
         terms: For a "sum" or a "bag", the program that has a row for each term.
     """
 
@@ -43,6 +44,7 @@ class Node(NamedTuple):
     ends: tuple[bool, ...] = ()
     value: int | None = None
     ids: int = 0
+    part: tuple[int, int] = (0, 1)
     terms: "Program | None" = None
 
     @property

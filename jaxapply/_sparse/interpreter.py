@@ -201,5 +201,6 @@ def _ledger_type(basis: RecurrenceBasis, arrays: Sequence[Any]) -> Ledger:
         return table.update(shape=shape, dtype=np.dtype(dtype), weak_type=False, sharding=sharding)
 
     stamps = beside_the_table((basis.classes.height,), np.int32, table.sharding.spec[0])
-    vector = beside_the_table((LENGTH * basis.classes.count,), scalar_dtype(arrays), None)
-    return Ledger(stamps, beside_the_table((), np.int32), (vector,) * len(blank_entry(basis)))
+    sizes = len(blank_entry(basis)), LENGTH * basis.classes.count
+    vectors = beside_the_table(sizes, scalar_dtype(arrays), None, None)
+    return Ledger(stamps, beside_the_table((), np.int32), vectors)

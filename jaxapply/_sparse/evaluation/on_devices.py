@@ -57,14 +57,16 @@ def run_on_devices(
 
 
 def _ledger_specs(all_axes: Sequence[tuple[str, ...]], numbers: tuple[int, ...]) -> Ledgers:
-    splits: list[Any] = [PartitionSpec(axes or None) for axes in all_axes]
-    return Ledgers.of([Ledger(x, age=WHOLE, vectors=x) for x in splits], numbers)  # type: ignore[arg-type]
+    def specs(axes: tuple[str, ...] | None) -> Any:
+        return PartitionSpec(axes), WHOLE, PartitionSpec(None, axes)
+
+    return Ledgers.of([Ledger(*specs(axes or None)) for axes in all_axes], numbers)
 
 
 def _shifted(ledgers: Ledgers, all_axes: Sequence[tuple[str, ...]], direction: int) -> Ledgers:
     """A device's ledgers, with stamps that count (+1) or do not count (-1) the others' entries."""
     stamps = [
-        x.stamps + direction * lax.axis_index(axes) * len(x.vectors[0]) if axes else x.stamps
+        x.stamps + direction * lax.axis_index(axes) * x.vectors.shape[1] if axes else x.stamps
         for x, axes in zip(ledgers.each(), all_axes, strict=True)
     ]
     return replace(ledgers, stamps=stamps)

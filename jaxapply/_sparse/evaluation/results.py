@@ -37,7 +37,7 @@ def finish(
     written, histories, dues = replace(ledgers, stamps=stamps), [], []
     for number, old in enumerate(ledgers.histories):
         group = groups[ledgers.numbers.index(number)]
-        evaluate = evaluator(partial(_coefficient, values, group), old.vectors[0].dtype)
+        evaluate = evaluator(partial(_coefficient, values, group), old.vectors.dtype)
         new, due = recorded(group.basis, old, group.recurrence, evaluate, values.devices)
         histories.append(new)
         dues.append(due)

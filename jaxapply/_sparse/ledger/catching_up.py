@@ -12,7 +12,18 @@ from ..._core.numerics import along_rows
 from ..._core.rows import take_or_zero
 from ..selection import RowSelection
 from .basis import MAXIMUM, QUOTIENT, SIGN, Feature, RecurrenceBasis, linear
-from .entries import Field, Ledger, Lost, Note, Share, blank_entry, notes_of, own_share, shares_of
+from .entries import (
+    Field,
+    Ledger,
+    Lost,
+    Note,
+    Share,
+    blank_entry,
+    each_vector,
+    notes_of,
+    own_share,
+    shares_of,
+)
 
 
 def caught_up(
@@ -20,8 +31,8 @@ def caught_up(
 ) -> list[Array]:
     """The selected rows of `arrays` up to date, in at least float32."""
 
-    def look_up(stamps: Array, vectors: Any) -> Any:
-        return [take_or_zero(x, stamps) for x in vectors]
+    def look_up(stamps: Array, vectors: Array) -> list[Array]:
+        return [take_or_zero(x, stamps) for x in each_vector(vectors)]
 
     entries = selection.on_each_device(look_up, selection.take(ledger.stamps), ledger.vectors)
     return up_to_date(basis, [selection.take(x) for x in arrays], entries)

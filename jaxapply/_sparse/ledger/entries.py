@@ -65,12 +65,12 @@ class History(NamedTuple):
 
     Attributes:
         age: How many there are.
-        vectors: For each field of `blank_entry`, its value in the entry of each stamp, class
-            after class.
+        vectors: A matrix with a vector for each field of `blank_entry`: its value in the entry of
+            each stamp, class after class. XLA runs a step on one array far sooner than on twenty.
     """
 
     age: Array
-    vectors: tuple[Array, ...]
+    vectors: Array
 
 
 class Ledger(NamedTuple):
@@ -84,7 +84,7 @@ class Ledger(NamedTuple):
 
     stamps: Array
     age: Array
-    vectors: tuple[Array, ...]
+    vectors: Array
 
     @property
     def history(self) -> History:
@@ -123,11 +123,21 @@ def blank_entry(basis: RecurrenceBasis) -> dict[Field, int]:
     return entry
 
 
+def blank_column(basis: RecurrenceBasis, dtype: Any) -> np.ndarray:
+    """The `blank_entry` as a column of a history's matrix."""
+    return np.array(list(blank_entry(basis).values()), dtype)[:, None]
+
+
+def each_vector(vectors: Array) -> list[Array]:
+    """The vectors of a history's matrix, each in the form that a native loop reads in place."""
+    return [lax.index_in_dim(vectors, i, keepdims=False) for i in range(len(vectors))]
+
+
 def new_ledger(basis: RecurrenceBasis, arrays: Sequence[Any], steps: int | None = None) -> Ledger:
     """The ledger of `arrays` that are up to date, and that will take at most so many `steps`."""
     length, classes = min((steps or LENGTH) + 2, LENGTH), basis.classes
-    size, dtype = length * classes.count, scalar_dtype(arrays)
-    vectors = tuple(jnp.full(size, x, dtype) for x in blank_entry(basis).values())
+    size, blank = length * classes.count, blank_column(basis, scalar_dtype(arrays))
+    vectors = jnp.broadcast_to(blank, (len(blank), size))
     stamps = per_row(arrays[0], 0, jnp.int32)
     if classes.count > 1:
         stamps += classes.spread(np.arange(0, size, length, dtype=np.int32))
@@ -136,7 +146,7 @@ def new_ledger(basis: RecurrenceBasis, arrays: Sequence[Any], steps: int | None 
 
 def length_of(basis: RecurrenceBasis, ledger: Ledger | History) -> int:
     """How many entries a ledger has for each class of rows."""
-    return len(ledger.vectors[0]) // basis.classes.count
+    return ledger.vectors.shape[1] // basis.classes.count
 
 
 def first_stamps(

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from ..._native import fuse_with_extras
+from ..._native import fuse_anew
 from .basis import (
     CONSTANT,
     LINEAR,
@@ -36,7 +36,9 @@ from .entries import (
     Lost,
     Note,
     Share,
+    blank_column,
     blank_entry,
+    each_vector,
     first_stamps,
     length_of,
     notes_of,
@@ -104,26 +106,24 @@ def _recorded(
 ) -> tuple[History, Array]:
     length, blank = length_of(basis, history), blank_entry(basis)
 
-    @jax.jit
-    def entered(vectors: Any, age: Array, starts_again: Array) -> Any:
-        """The vectors after the step, and for each stamp whether its entry does not fit."""
+    def enter(vectors: Array) -> list[Array]:
+        """The vectors after the step, and last, for each stamp whether its entry does not fit."""
+        old = dict(zip(blank, each_vector(vectors), strict=True))
+        new, unfit = _advanced(basis, old, gains, scalars)
+        stamps = jnp.arange(vectors.shape[1], dtype=jnp.int32)
+        in_use = stamps <= first_stamps(basis, history, lambda: stamps) + history.age
+        return [*(jnp.where(in_use, new[x], blank[x]) for x in blank), in_use & unfit]
 
-        def enter(vectors: Any) -> Any:
-            pairs = zip(blank, vectors, strict=True)
-            old = {field: jnp.where(starts_again, blank[field], x) for field, x in pairs}
-            new, unfit = _advanced(basis, old, gains, scalars)
-            stamps = jnp.arange(len(vectors[0]), dtype=jnp.int32)
-            in_use = stamps <= first_stamps(basis, history, lambda: stamps) + age
-            return tuple(jnp.where(in_use, new[x], blank[x]) for x in blank), in_use & unfit
-
-        return fuse_with_extras(enter, vectors)
-
-    _, unfit = entered(history.vectors, history.age, jnp.array(False))
+    *new, unfit = fuse_anew(enter, history.vectors)
     due = _for_any_item((history.age + 2 >= length) | unfit.any())
-    due = jax.lax.pmax(due, devices) if devices else due
-    age = jnp.where(due, 0, history.age)
-    vectors, _ = entered(history.vectors, age, due)
-    return History(age + 1, vectors), due
+    due = lax.pmax(due, devices) if devices else due
+    by_class = lax.concatenate(new, 0).reshape(len(blank), -1, length)
+    # The entry of the last stamp holds this step alone, and is all that a new history needs.
+    alone = lax.dynamic_index_in_dim(by_class, history.age, 2, allow_negative_indices=False)
+    is_first = jnp.arange(length, dtype=jnp.int32).reshape(1, 1, length) == 0
+    restarted = jnp.where(is_first, alone, blank_column(basis, by_class.dtype)[..., None])
+    vectors = jnp.where(due, restarted, by_class).reshape(history.vectors.shape)
+    return History(jnp.where(due, 0, history.age) + 1, vectors), due
 
 
 @jax.custom_batching.custom_vmap
