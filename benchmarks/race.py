@@ -135,6 +135,8 @@ def _rounds(work, contenders):
     seconds = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
+            if calls[name] > 1:  # The last contender has emptied the caches.
+                _seconds(contender, calls[name] // 4 + 1)
             seconds[name].append(_seconds(contender, calls[name]) / contender.steps)
         if compiles and sum(map(sum, seconds.values())) > 5:
             break

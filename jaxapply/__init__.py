@@ -103,7 +103,7 @@ from ._state_ops import (
 from ._step import apply_gradients
 from ._upgrade import upgrade
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AdadeltaState",
