@@ -56,6 +56,10 @@ def pytest_collection():
 
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_numpy_rank_promotion", "raise")
+    if jax.default_backend() != "cpu":
+        from jaxapply._sparse import profit
+
+        profit.SMALLEST_ON_AN_ACCELERATOR = 0  # Or the tests' small tables would all step densely.
     if jax.default_backend() != "cpu" and find_spec("tensorflow"):
         import tensorflow as tf
 

@@ -125,7 +125,8 @@ class Trace:
             options=options.others,
         )
         self.result_types = [_struct(x.aval) for x in opened(jaxpr)[0].outvars]
-        self.large = [i for i, x in enumerate(arrays) if getattr(x, "size", 0) >= SMALLEST_TABLE]
+        sizes = enumerate(getattr(x, "size", 0) for x in arrays)
+        self.large = [i for i, size in sizes if isinstance(size, int) and size >= SMALLEST_TABLE]
         self._counters = [PassCounter(name, signature.adviser) for name in self.names]
         self._programs: dict[Placement, Programs] = {}
         self._has_advised: set[Programs] = set()

@@ -54,11 +54,14 @@ def test_half_types_are_float32_rounded_once(case, dtype):
     chex.assert_trees_all_equal(half, jax.tree.map(lambda x: x.astype(dtype), single), strict=True)
 
 
-@each("case", [x for x in cases.plain(cases.DENSE) if cases.SQUARES & {*x.state_names}], ids=str)
-def test_no_float16_square_rounds_to_zero(case):
+DIVISORS = cases.SQUARES - {"accum_update"}  # Adadelta multiplies by that one.
+
+
+@each("case", [x for x in cases.plain(cases.DENSE) if DIVISORS & {*x.state_names}], ids=str)
+def test_no_float16_divisor_rounds_to_zero(case):
     state = jax.tree.map(np.zeros_like, case.state(np.float16))
     new = case.step(state, {"grad": np.full(cases.SHAPE, 1e-4, np.float16)})
-    assert all(np.asarray(new[name]).all() for name in cases.SQUARES & {*new})
+    assert all(np.asarray(new[name]).all() for name in DIVISORS & {*new})
 
 
 @each("dtype", cases.HALVES)

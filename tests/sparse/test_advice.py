@@ -120,7 +120,7 @@ def assert_nothing_needs_to_change(function, cause, *arguments):
 
 @covers(Cause.SMALL)
 def test_a_table_that_is_small_for_an_accelerator(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr("jaxapply._jit.placement.platform_of", lambda _: "gpu")
     monkeypatch.setattr(profit, "SMALLEST_ON_AN_ACCELERATOR", 2 * TABLE.size)
     assert_nothing_needs_to_change(stepper(ADAM), Cause.SMALL, start(ADAM), IDS)
 

@@ -184,9 +184,9 @@ def test_a_sweep_that_is_not_due_changes_nothing():
     assert_array_equal([weights, momenta, stamps], [[100] * 4, [8] * 4, [0, 1, 2, 3]])
 
 
-def test_a_sweep_in_float16_rounds_a_weight_to_zero_but_not_a_slot():
+def test_a_sweep_in_float16_rounds_a_weight_to_zero_but_not_a_divisor():
     least = np.finfo(np.float16).smallest_subnormal
-    successors = {W: f.add(times(0.25, w), m), M: times(0.25, m), V: times(0.25, v)}
+    successors = {W: f.add(times(0.25, w), over_a_root(v)), M: times(0.25, m), V: times(0.25, v)}
     run = Run(successors, [least, 0], [0, 0], [least, 0], dtype=jnp.float16)
     run.record(1)
     (weights, _, squares), _ = run.sweep()
