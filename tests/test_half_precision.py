@@ -66,6 +66,7 @@ def test_an_update_needs_no_params_and_has_their_dtype(dtype):
     chex.assert_trees_all_equal(tx.update(one, tx.init(one))[0], -one / 2, strict=True)
 
 
+@pytest.mark.thorough
 @each(
     "tx, slot",
     [
@@ -108,6 +109,7 @@ def test_with_a_key_a_float16_second_moment_does_not_round_to_zero():
     assert (state.v == np.finfo(np.float16).smallest_subnormal).all()
 
 
+@pytest.mark.thorough
 @each(
     "tx, expected",
     [

@@ -128,6 +128,7 @@ def test_a_key_gives_the_same_bits_in_either_form_and_leaves_float32_alone():
     assert_array_equal(full, np.float32(1) + np.float32(0.003))
 
 
+@pytest.mark.thorough
 @native_only
 @halves
 @each("shape", [(70_001,), (1001, 67), (5, 7, 19)])
@@ -138,6 +139,7 @@ def test_the_native_loop_draws_the_bits_of_plain_jax(shape, dtype):
     chex.assert_trees_all_equal(jax.jit(add_to_both)(state, grads), plain(state, grads))
 
 
+@pytest.mark.thorough
 @each("kind", [AxisType.Auto, AxisType.Explicit])
 @each("spec", [P("x"), P(None, "y"), P("y", "x")])
 def test_any_sharding_draws_the_same_bits(kind, spec):
@@ -158,6 +160,7 @@ def test_some_rows_draw_the_bits_of_the_whole_table():
     assert_array_equal(rows, add(0 * zeros, values)[ids])
 
 
+@pytest.mark.thorough
 @native_only
 @halves
 @each("make", [lambda _: ja.adam(), lambda x: ja.adam(state_dtype=x), lambda _: optax.adamw(0.1)])

@@ -59,6 +59,7 @@ def test_equals_the_two_calls_for_all_of_optax(name):
     chex.assert_trees_all_close(numbers(ours), numbers(theirs), rtol=1e-5, atol=1e-6, strict=True)
 
 
+@pytest.mark.thorough
 @each("name", COMMON)
 def test_follows_the_two_calls_for_100_steps(name):
     tx, start = COMMON[name], optimizers.START
@@ -71,6 +72,7 @@ def test_follows_the_two_calls_for_100_steps(name):
     assert (abs(actual - expected) <= 2e-5 * abs(expected - start).max(0, keepdims=True)).all()
 
 
+@pytest.mark.thorough
 @native_only
 @each("dtype", ["float32", "bfloat16"])
 @each("name", COMMON)
@@ -134,6 +136,7 @@ def test_a_none_gradient_is_as_if_that_parameter_were_absent(name):
         chex.assert_trees_all_close(*both(), rtol=1e-6)
 
 
+@pytest.mark.thorough
 @each("tx", [*(x() for x in optimizers.DEFAULTS), ja.rowwise_adagrad(0.1), optax.adamw(0.1)])
 def test_integers_and_random_keys_among_the_parameters_are_left_alone(tx):
     weights = {"weight": optimizers.START}

@@ -62,6 +62,7 @@ def without_wrappers(tree):
     return jax.tree.map(lambda x: x.inner if is_wrapper(x) else x, tree, is_leaf=is_wrapper)
 
 
+@pytest.mark.thorough
 @each("name", FORMAT_2)
 def test_format_2_gives_what_its_release_settled_to(name, untyped_2):
     tx, run = FORMAT_2[name](TODAY), RUNS_2[name]

@@ -37,6 +37,7 @@ def test_dense_op_is_elementwise(case):
     assert not re.search("custom_call|optimization_barrier|stablehlo.while", text)
 
 
+@pytest.mark.thorough
 @each("dtype", ["float32", "bfloat16", "int32"])
 @each("case", cases.STATE[3:], ids=str)
 def test_scatter_op_loops_only_where_the_order_matters(case, dtype):
@@ -45,6 +46,7 @@ def test_scatter_op_loops_only_where_the_order_matters(case, dtype):
     assert lowered(case.step, *arguments).count("stablehlo.while") == ordered
 
 
+@pytest.mark.thorough
 @each("op, factor", [(ja.scatter_mul, 2), (ja.scatter_div, 0.5)])
 def test_factors_whose_product_is_out_of_range_apply_one_by_one(op, factor):
     arguments = np.float32([0, 2.0**-100]), np.arange(320) % 2, np.float32(factor)
@@ -58,6 +60,7 @@ def test_only_the_cpu_hashes(platform):
     assert text.count('"stablehlo.scatter"') == 2
 
 
+@pytest.mark.thorough
 @each(
     "name, dtype",
     [(str(case), "float32") for case in cases.plain(cases.SPARSE) + cases.STATE[3:]]
@@ -73,6 +76,7 @@ def test_indexed_op_follows_tensorflow(name, dtype):
     cases.assert_close(np.array([new[x] for x in case.state_names], expected.dtype), expected)
 
 
+@pytest.mark.thorough
 @each("dtype", ["int8", "uint8", "int32"])
 def test_integers_are_divided_as_if_one_by_one(dtype):
     random, info = np.random.RandomState(0), np.iinfo(dtype)
@@ -97,6 +101,7 @@ def momentum(var, lr, grad, ids):
     return ja.sparse_apply_momentum(var, jnp.zeros_like(var), lr, grad, ids, 0.9)[0]
 
 
+@pytest.mark.thorough
 @each("width", [1, sequence._WINDOW // 7])
 def test_rounds_keep_the_order_of_each_ids_steps(width):
     """The wider rows make a round take several windows. Two of the ids lie outside the table."""
@@ -109,6 +114,7 @@ def test_rounds_keep_the_order_of_each_ids_steps(width):
     np.testing.assert_allclose(as_on_a_gpu(momentum, *arguments), expected, 1e-5, 1e-5)
 
 
+@pytest.mark.thorough
 def test_a_turn_takes_at_least_16_repeats(monkeypatch):
     turns, while_loop = [], jax.lax.while_loop
 
@@ -133,6 +139,7 @@ def test_a_turn_takes_at_least_16_repeats(monkeypatch):
     assert 0 < len(turns) <= repeats.max() / 16
 
 
+@pytest.mark.thorough
 def test_only_the_longest_run_of_an_id_decides_the_rounds(monkeypatch):
     turns = []
 
@@ -158,6 +165,7 @@ def test_each_batch_under_vmap_has_its_own_rounds():
     assert as_on_a_gpu(scale, ids)[:, :2].tolist() == [[2**25, 2**25], [2, 2], [2**50, 1]]
 
 
+@pytest.mark.thorough
 @each("derivative", [jax.jacrev, jax.jacfwd, jax.hessian])
 def test_derivatives_of_rounds_match_finite_differences(derivative):
     random = np.random.RandomState(0)
@@ -188,6 +196,7 @@ def test_distinct_ids_come_in_ascending_order(room):
     assert places.tolist() == [expected.index(x) if x >= 0 else -1 for x in ids]
 
 
+@pytest.mark.thorough
 @each("kind", ["Auto", "Explicit"])
 @each("name", ["SparseApplyFtrl", "ScatterUpdate", "ScatterMul", "ScatterNdUpdate"])
 def test_a_split_table_stays_split(name, kind):
@@ -227,6 +236,7 @@ def trained(step, tx, table, batches):
     return jax.lax.scan(lambda *x: (step(tx, *x), None), (table, tx.init(table)), batches)[0]
 
 
+@pytest.mark.thorough
 @each("step", [step_by_hand, sparse_step])
 def test_steps_on_rows_run_in_parallel_and_equal_dense_optax(step):
     tx = optax.adagrad(0.1)
@@ -235,6 +245,7 @@ def test_steps_on_rows_run_in_parallel_and_equal_dense_optax(step):
     np.testing.assert_allclose(actual, trained(dense_step, tx, TABLE, BATCHES)[0], 1e-5, 1e-6)
 
 
+@pytest.mark.thorough
 def test_steps_under_jit_and_a_read_run_in_parallel_and_equal_dense_optax():
     def step(state, ids):
         return dense_step(ADAMW, state, ids), None
@@ -247,6 +258,7 @@ def test_steps_under_jit_and_a_read_run_in_parallel_and_equal_dense_optax():
     np.testing.assert_allclose(actual, trained(dense_step, ADAMW, TABLE, BATCHES)[0], 1e-5, 1e-6)
 
 
+@pytest.mark.thorough
 def test_a_scan_under_sparse_equals_dense_optax():
     train = partial(trained, dense_step, ADAMW)
     actual = as_on_a_gpu(lambda *x: ja.sparse(train, strict=True)(*x)[0], TABLE, BATCHES)

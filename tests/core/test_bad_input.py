@@ -82,6 +82,7 @@ def test_concrete_bad_indices_are_refused(case):
     refused(case, TypeError, "indices", "float", indices=with_first_index(case, 1, np.float32))
 
 
+@pytest.mark.thorough
 @each("case", INDEXED, ids=str)
 def test_traced_bad_indices_are_skipped_and_never_wrap(case):
     with jax.enable_x64():
@@ -98,6 +99,7 @@ def test_traced_bad_indices_are_skipped_and_never_wrap(case):
                 chex.assert_trees_all_close(step(ids), expected, atol=1e-6)
 
 
+@pytest.mark.thorough
 @cpu_only
 @each("case", [cases.SPARSE[0], cases.STATE[3], cases.STATE[4], cases.STATE[-1]], ids=str)
 def test_checkify_reports_traced_bad_indices_only(case):
@@ -110,6 +112,7 @@ def test_checkify_reports_traced_bad_indices_only(case):
         assert "out-of-bounds" in checked(with_first_index(case, bad))[0].get()
 
 
+@pytest.mark.thorough
 @each("dtype", cases.INTEGERS)
 @each("convert", [np.asarray, jnp.asarray])
 def test_any_integer_type_indexes_a_taller_table(dtype, convert):

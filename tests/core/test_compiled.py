@@ -19,6 +19,7 @@ def numbers(case):
     return {name: x for name, x in case.settings.items() if not isinstance(x, bool)}
 
 
+@pytest.mark.thorough
 @each("case", cases.DENSE + cases.STATE[:3], ids=str)
 def test_dense_op_needs_no_scratch(case):
     def step(state, operands, traced):
@@ -28,6 +29,7 @@ def test_dense_op_needs_no_scratch(case):
     assert scratch(step, state, operands, numbers(case)) < LITTLE
 
 
+@pytest.mark.thorough
 @each("case", cases.plain(cases.DENSE) + cases.STATE[1:2], ids=str)
 def test_op_on_refs_needs_no_scratch(case):
     def step(refs, operands):
@@ -38,6 +40,7 @@ def test_op_on_refs_needs_no_scratch(case):
     assert as_for_users(ja.function(step), *arguments).memory_analysis().temp_size_in_bytes < LITTLE
 
 
+@pytest.mark.thorough
 @each("dtype", ["float32", "bfloat16"])
 @each("case", cases.plain(cases.SPARSE) + cases.STATE[3:], ids=str)
 def test_indexed_op_needs_no_scratch_for_the_table(case, dtype):
@@ -50,6 +53,7 @@ def transform_scratch(tx, params):
     return scratch(lambda state, grads: optimizers.step(tx, *state, grads), state, params)
 
 
+@pytest.mark.thorough
 @each("optimizer", optimizers.ALL, ids=str)
 def test_transform_needs_no_scratch(optimizer):
     assert transform_scratch(optimizer(), table()) < LITTLE
@@ -60,6 +64,7 @@ def test_half_precision_needs_no_scratch_with_wide_slots(factory):
     assert transform_scratch(factory(0.1, state_dtype=jnp.float32), table("float16")) < LITTLE
 
 
+@pytest.mark.thorough
 @each("case", cases.plain(cases.DENSE + cases.SPARSE), ids=str)
 def test_new_hyperparameters_do_not_trace_again(case):
     state, operands = jax.tree.map(jnp.asarray, (case.state(), case.operands()))
@@ -73,6 +78,7 @@ def test_new_hyperparameters_do_not_trace_again(case):
             )
 
 
+@pytest.mark.thorough
 @cpu_only
 @each("name", ["SparseApplyAdagrad", "ScatterUpdate", "ScatterAdd", "ScatterMul", "ScatterMax"])
 def test_no_loop_converts_a_whole_bfloat16_batch(name):

@@ -37,6 +37,7 @@ def check(case, ids, grad, steps, duplicates):
         assert np.asarray(new[name])[others].tobytes() == old[others].tobytes()
 
 
+@pytest.mark.thorough
 @sparse_ops
 @quick
 @given(st.permutations(ROWS), gradients)
@@ -51,6 +52,7 @@ def test_sequential_duplicates_equal_a_loop(case, ids, grad):
     check(case, ids, grad, zip(ids, grad, strict=True), "sequential")
 
 
+@pytest.mark.thorough
 @sparse_ops
 @quick
 @given(any_ids, gradients)
@@ -58,6 +60,7 @@ def test_summed_duplicates_equal_one_step_on_the_sum(case, ids, grad):
     check(case, ids, grad, [(row, grad[np.equal(ids, row)].sum(0)) for row in set(ids)], "sum")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", cases.plain(cases.ALL), ids=str)
 @quick
 @given(st.data())

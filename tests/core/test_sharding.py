@@ -23,10 +23,12 @@ def mesh(request):
     return sharded.make_mesh(request.param)
 
 
+@pytest.mark.thorough
 def test_rows(mesh):
     sharded.check_rows(mesh)
 
 
+@pytest.mark.thorough
 @each("case", CASES, ids=str)
 def test_op(mesh, case):
     batches = [case.operands(step, shape=SHAPE) for step in range(2)]
@@ -49,6 +51,7 @@ def test_transform(mesh, tx):
     )
 
 
+@pytest.mark.thorough
 @each("case", CASES, ids=str)
 def test_ref(mesh, case):
     state, operands = case.state(shape=SHAPE), case.operands(shape=SHAPE)
@@ -95,6 +98,7 @@ def test_a_learning_rate_for_each_device():
     )
 
 
+@pytest.mark.thorough
 def test_rows_under_shard_map():
     state = sharded.PARAMS, sharded.TX.init(sharded.PARAMS)
     check_shard_map(sharded.by_hand, state, lambda device: sharded.BATCHES[device % 3], 0)

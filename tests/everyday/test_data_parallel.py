@@ -104,6 +104,7 @@ def most_exchanged(jitted, *arguments):
     return max(math.prod(int(n) for n in x.split(",") if n) for x in shapes)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("mesh", "layout", "tx"),
     [
@@ -145,6 +146,7 @@ def test_sparse_inside_a_shard_map(mesh, check_vma, tx):
     assert most_exchanged(on_rows, state, STEPS) < 100
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("tx", [pytest.param(ADAGRAD, marks=slow), ADAMW], ids=["adagrad", "adamw"])
 def test_pmap_inside_and_outside(tx):
     def pmapped(function, **options):
@@ -187,6 +189,7 @@ def after_padding(table, ids):
     return jax.numpy.pad(table, ((1, 0), (0, 0))).at[ids].get(out_sharding=P("data"))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mesh", ["Explicit"], indirect=True)
 @pytest.mark.parametrize(
     ("lookup", "table"),

@@ -38,6 +38,7 @@ def first_state(optimizer, tables=TABLES):
     return tables, jax.vmap(OPTIMIZERS[optimizer](0.1).init)(tables), RATES
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("optimizer", SOME)
 @pytest.mark.parametrize("own_ids", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_an_ensemble_inside_the_decorator(optimizer, own_ids):
@@ -48,6 +49,7 @@ def test_an_ensemble_inside_the_decorator(optimizer, own_ids):
     close(jax.jit(strictly(scanned(step)))(state, batches), expected, 1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("optimizer", SOME)
 def test_an_ensemble_outside_the_decorator(optimizer):
     run, state = scanned(member_step(optimizer)), first_state(optimizer)
@@ -64,6 +66,7 @@ def test_members_that_have_taken_different_numbers_of_steps():
     close(in_calls(step, state, OWN_BATCHES), one_by_one(step, state, OWN_BATCHES), 1e-4)
 
 
+@pytest.mark.thorough
 def test_a_sweep_of_rates_from_one_start():
     def train(rate):
         state = TABLE, OPTIMIZERS["adamw"](rate).init(TABLE), rate
@@ -72,6 +75,7 @@ def test_a_sweep_of_rates_from_one_start():
     close(ja.jit(jax.vmap(train), strict=True)(RATES), jax.jit(jax.vmap(train))(RATES), 1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("optimizer", ["adagrad", "adamw"])
 def test_an_ensemble_needs_no_scratch_beside_its_stamps(optimizer):
     height, step = HEIGHT * 2**11, member_step(optimizer)

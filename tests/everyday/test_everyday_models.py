@@ -42,6 +42,7 @@ def abstract_state(shapes, tx):
     return tables, jax.eval_shape(tx.init, tables)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", MODELS)
 def test_no_model_makes_a_pass(name):
     for form, tx in zip(("scan", "jit"), OPTIMIZERS.values(), strict=True):
@@ -52,6 +53,7 @@ def test_no_model_makes_a_pass(name):
         assert all(x.on_rows for x in tables), tables
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("tx", OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_a_model_has_the_dense_results(name, tx):
@@ -62,6 +64,7 @@ def test_a_model_has_the_dense_results(name, tx):
     close(in_calls(step, state, batches), expected[0], 1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", NAMES)
 def test_a_step_needs_less_than_a_bit_for_each_row(name):
     tx, height = OPTIMIZERS["adamw"], 2**24
@@ -70,6 +73,7 @@ def test_a_step_needs_less_than_a_bit_for_each_row(name):
     assert allocated(jitted, abstract_state(shapes, tx), BATCHES[0]) < height / 8
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name",
     [

@@ -26,6 +26,7 @@ def unrolled(step):
     return steps
 
 
+@pytest.mark.thorough
 @optimizers
 def test_steps_in_a_python_loop(tx):
     steps, batches = unrolled(stepper(tx)), BATCHES[:9].reshape(3, 3, -1)
@@ -39,6 +40,7 @@ def equations(function, *arguments):
     return len(list(nested(jax.make_jaxpr(strictly(function))(*arguments).jaxpr.eqns)))
 
 
+@pytest.mark.thorough
 @optimizers
 def test_the_program_grows_in_proportion_to_its_steps(tx):
     few, many = (equations(unrolled(stepper(tx)), start(tx), BATCHES[:n]) for n in (2, 10))
@@ -52,6 +54,7 @@ def two_tasks(tx):
     return [step_of(0), step_of(1)], fresh(tx, [TABLE, TABLE[::-1]])
 
 
+@pytest.mark.thorough
 @optimizers
 def test_tasks_take_turns_without_a_pass(tx):
     def train(jit):
@@ -66,6 +69,7 @@ def test_tasks_take_turns_without_a_pass(tx):
     close(actual, train(jax.jit), 1e-4)
 
 
+@pytest.mark.thorough
 def test_a_dense_layer_that_one_task_leaves_out_gives_no_warning():
     def losses(params, ids):
         return params["table"][ids].sum(), jnp.square(params["layer"].T @ params["layer"]).mean()

@@ -24,6 +24,7 @@ def wrapped(kind, **content):
 
 
 # The weight after two steps from 1, with a gradient of 2.
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("config", "expected"),
     [

@@ -14,6 +14,7 @@ def converted(name, **settings):
     return ja.from_keras_config({"class_name": name, "config": settings})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "settings", "dtype"),
     [

@@ -127,6 +127,7 @@ class Run:
 ACTIONS = [x for name, x in vars(Run).items() if not name.startswith("_")]
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:jit. each call copies", "ignore:jit.*nearly every step")
 @pytest.mark.parametrize(
     "seed", [pytest.param(x, marks=[pytest.mark.slow] * (x >= 10)) for x in range(60)]

@@ -83,6 +83,7 @@ def test_every_keyword_has_a_case():
     assert keywords == {key for options in (TAKEN | STATIC).values() for key in options()}
 
 
+@pytest.mark.thorough
 @ours
 @each("name", TAKEN)
 def test_the_outcome_is_the_same(name, ours):

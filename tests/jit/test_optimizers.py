@@ -59,6 +59,7 @@ NESTED = {
 }
 
 
+@pytest.mark.thorough
 @each("name", [pytest.param(x, marks=[slow] * (x != "partition")) for x in NESTED])
 def test_inside_other_transforms(name):
     actual, expected = both_runs(NESTED[name])
@@ -120,6 +121,7 @@ def test_a_table_grows(height):
     close(train(in_calls), train(one_by_one), 1e-4)
 
 
+@pytest.mark.thorough
 def test_dense_leaves_add_little_more_to_the_program_than_under_jax_jit():
     def size(jit, leaves):
         params = PARAMS | {"layers": [np.ones((16, 8), np.float32)] * leaves}

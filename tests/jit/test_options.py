@@ -45,6 +45,7 @@ CALLS = {
 }
 
 
+@pytest.mark.thorough
 @each("options", OPTIONS, ids=str)
 @each("call", CALLS)
 @each("ours", [ja.jit, ja.function])
@@ -175,6 +176,7 @@ def test_lower_and_eval_shape_run_nothing():
     close(state, train(DENSE_STEP), 1e-4)
 
 
+@pytest.mark.thorough
 def test_in_and_out_shardings():
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices()[:2])
     shardings = jax.tree.map(

@@ -56,6 +56,7 @@ def test_a_loop_looks_for_its_trace_only_until_its_table_is_behind():
     close(actual, train(DENSE_STEP))
 
 
+@pytest.mark.thorough
 def test_another_batch_size_loses_no_donated_array_and_costs_no_pass():
     batches = [x[: 4 if i % 5 == 4 else 6] for i, x in enumerate(BATCHES[:12])]
     with passes(0):

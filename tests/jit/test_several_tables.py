@@ -31,6 +31,7 @@ def histories(state):
     return len({id(x.backlog.ledger.vectors) for x in state[0].values()})
 
 
+@pytest.mark.thorough
 def test_one_history_serves_both_tables_through_a_sweep():
     batches = np.resize(BATCHES, (1030, BATCHES.shape[1]))
     tx = optax.sgd(1e-3, momentum=0.9)
@@ -40,6 +41,7 @@ def test_one_history_serves_both_tables_through_a_sweep():
     close(actual, expected, 1e-4)
 
 
+@pytest.mark.thorough
 def test_a_table_that_was_read_joins_the_history_again():
     def run(step):
         params, opt_state = train(step, fresh(ADAMW, PARAMS))
@@ -73,6 +75,7 @@ def at_two_rates(second):
     return optax.partition(parts, {name: name for name in PARAMS})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "tx",
     [
@@ -87,6 +90,7 @@ def test_tables_that_take_other_steps_have_their_own_histories(tx):
     close(actual, expected, 1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("slower", "count"), [(1.0, 1), (2.0, 2)])
 def test_a_rate_that_is_computed_for_each_table(slower, count):
     def step(state, ids):
@@ -109,6 +113,7 @@ def test_a_scan_of_steps():
     close(jax.jit(strictly(run))(state, BATCHES), jax.jit(run)(state, BATCHES), 1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("tx", [ADAMW, optax.adagrad(0.1)], ids=["AdamW", "Adagrad"])
 def test_the_plan_for_an_accelerator_gives_the_same_numbers(tx, monkeypatch):
     """Its one sort for all the tables, and its few rounds in a sweep, run here as plain JAX."""

@@ -120,6 +120,7 @@ def assert_holds_no_whole_table(program):
     assert not re.search(rf"\[{HEIGHT},4\]", program.compile().as_text().partition("\n")[2])
 
 
+@pytest.mark.thorough
 @every_layout
 def test_steps_lookups_and_reads(kind, split, is_ambient):
     mesh = make_mesh(kind)
@@ -142,6 +143,7 @@ def test_steps_lookups_and_reads(kind, split, is_ambient):
     assert_own_shards(state, expected[1])
 
 
+@pytest.mark.thorough
 @every_layout
 def test_lower_takes_structs_with_shardings(kind, split, is_ambient):
     def struct(x):
@@ -156,6 +158,7 @@ def test_lower_takes_structs_with_shardings(kind, split, is_ambient):
     assert "mhlo.num_partitions = 4" in abstract
 
 
+@pytest.mark.thorough
 @each("kind", ["Auto", pytest.param("Explicit", marks=slow)])
 @each("start", ["on the host", pytest.param("placed", marks=slow)])
 @each("split", ["rows", pytest.param("columns", marks=slow)])

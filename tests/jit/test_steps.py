@@ -58,6 +58,7 @@ def test_an_optimizer_as_it_is(name):
     assert_like_jax_jit(stepper(OPTIMIZERS[name]), lambda: fresh(OPTIMIZERS[name]))
 
 
+@pytest.mark.thorough
 @each("share", [0.05, 0.95])
 def test_an_average_of_the_weights_and_the_weights_before(share):
     def step(state, ids):
@@ -68,6 +69,7 @@ def test_an_average_of_the_weights_and_the_weights_before(share):
     assert_like_jax_jit(step, lambda: (fresh()[0], fresh()[0], *fresh()))
 
 
+@pytest.mark.thorough
 def test_two_optimizers_on_one_table():
     def step(state, ids):
         (params, one), _ = stepper(MOMENTUM)(state[:2], ids)
@@ -77,6 +79,7 @@ def test_two_optimizers_on_one_table():
     assert_like_jax_jit(step, lambda: (*fresh(MOMENTUM), ADAMW.init(PARAMS)))
 
 
+@pytest.mark.thorough
 def test_two_tables_of_one_shape():
     def two(params, ids):
         return jnp.sin(params["users"][ids] * params["items"][ids[::-1] // 2]).sum()
@@ -98,6 +101,7 @@ def test_results_in_another_order_are_written_in_place(name):
     close((params, opt_state), train(jax.jit(stepper(tx)), fresh(tx), [IDS] * 3), 1e-4)
 
 
+@pytest.mark.thorough
 def test_a_weakly_typed_table():
     def state():
         params = {"table": jnp.full(TABLE.shape, 0.5), "head": jnp.ones(4)}
@@ -108,6 +112,7 @@ def test_a_weakly_typed_table():
     close(actual, train(DENSE_STEP, state()), 1e-4)
 
 
+@pytest.mark.thorough
 def test_another_batch_size_and_another_step_go_on_from_the_same_backlog():
     later = stepper(optax.adamw(0.001, eps=1e-3, weight_decay=1.0))
     behind, dense = both_runs()
@@ -153,6 +158,7 @@ def test_half_precision_rows_are_settled_at_random_if_the_step_rounds_so():
     np.testing.assert_allclose(1 - np.float64(table[1:]).mean(), 1e-3, 0.05)
 
 
+@pytest.mark.thorough
 def test_double_precision_is_kept_by_a_read_outside_its_context():
     with jax.enable_x64():
         params = jax.tree.map(np.float64, PARAMS)
@@ -160,6 +166,7 @@ def test_double_precision_is_kept_by_a_read_outside_its_context():
     close(np.array(table_of(behind)), np.array(table_of(dense)), 1e-5)
 
 
+@pytest.mark.thorough
 @each("donated, option", [((), r"\(0, 1\)"), (0, r"\(0, 1\)"), (1, r"\(0, 1\)")], ids=str)
 def test_what_is_not_donated_stays_readable_and_gets_one_warning(donated, option):
     def step(params, opt_state, ids):
@@ -199,6 +206,7 @@ def test_a_read_after_every_third_step_gets_no_warning():
         assert np.isfinite(table_of(state)).all()
 
 
+@pytest.mark.thorough
 def test_a_table_that_steps_densely_gets_one_warning():
     tx = optax.lamb(0.1)
     step = ja.jit(stepper(tx), donate_argnums=0)
@@ -229,6 +237,7 @@ def test_inside_another_trace_it_is_sparse():
     assert memory.temp_size_in_bytes < 2**23
 
 
+@pytest.mark.thorough
 @each("inner", [ja.jit, ja.sparse, jax.jit])
 def test_the_outermost_decorator_decides(inner):
     with warnings.catch_warnings(action="error"), passes(0):

@@ -30,6 +30,7 @@ def assert_caught_up(actual, expected):
         close(actual, expected, 1e-4)
 
 
+@pytest.mark.thorough
 def test_a_linen_train_state():
     model = nn.Sequential([nn.Embed(HEIGHT, WIDTH), nn.tanh, nn.Dense(1)])
 
@@ -95,6 +96,7 @@ def trained(step, objects):
     return objects
 
 
+@pytest.mark.thorough
 def test_nnx_objects_are_updated_in_place(nnx, make, steps):
     model, *_ = objects = make()
     table = model.embed.embedding
@@ -105,6 +107,7 @@ def test_nnx_objects_are_updated_in_place(nnx, make, steps):
     assert_caught_up(state, nnx.state(trained(steps[1], make())))
 
 
+@pytest.mark.thorough
 @each("donated", [(), (0, 1)], ids=["kept", "donated"])
 def test_an_nnx_evaluation_makes_no_pass(nnx, make, steps, donated):
     def evaluate(model, metrics, ids):
@@ -141,6 +144,7 @@ def test_a_donated_nnx_object_that_does_not_change_stays_readable(nnx):
     close(run(ja.jit), run(nnx.jit))
 
 
+@pytest.mark.thorough
 @each("between", ["state", "split", "clone", "pure", "call", "nnx.jit", "orbax"])
 def test_nnx_functions_between_calls(nnx, make, steps, between, tmp_path):
     def through_orbax(objects):
@@ -199,6 +203,7 @@ def functional_step(graph, state, ids):
     return nnx.state(objects)
 
 
+@pytest.mark.thorough
 def test_nnx_split_and_merge_around_a_step(nnx, make):
     def run(jit):
         graph, state = nnx.split(make())
@@ -259,6 +264,7 @@ def test_nnx_modules_are_created_returned_and_have_methods(nnx):
     close(run(ja.jit), run(nnx.jit))
 
 
+@pytest.mark.thorough
 @each_change
 @each("donated", [(), (0, 1)], ids=["kept", "donated"])
 def test_no_change_to_an_nnx_object_is_lost(change, donated):
@@ -286,6 +292,7 @@ class Tower(eqx.Module):
     theirs = eqx.filter_jit(__call__)
 
 
+@pytest.mark.thorough
 def test_equinox_modules():
     def step(model, opt_state, ids, key):
         grads = eqx.filter_grad(lambda model: error(model(ids, key), ids))(model)
@@ -328,6 +335,7 @@ def test_an_equinox_state():
     close(run(ja.jit), run(eqx.filter_jit))
 
 
+@pytest.mark.thorough
 @each("optimizer", ["optax", pytest.param("numpyro", marks=slow)])
 @each("method", ["update", pytest.param("stable_update", marks=slow)])
 def test_numpyro_svi(optimizer, method):

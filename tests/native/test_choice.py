@@ -67,6 +67,7 @@ def test_refs_and_trees_get_the_same_loop():
     assert len(names) == 3 and names[1] == names[2]
 
 
+@pytest.mark.thorough
 @each(
     "case, duplicates",
     [(x, None) for x in cases.STATE[3:]]

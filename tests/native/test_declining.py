@@ -99,6 +99,7 @@ def flags():
         jax.config.update(flag, old)
 
 
+@pytest.mark.thorough
 @each("name", FEATURES)
 def test_a_transform_works_as_with_plain_optax(name, flags):
     function, flag = FEATURES[name]
@@ -131,6 +132,7 @@ def fresh(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.thorough
 def test_the_switch(fresh, monkeypatch):
     monkeypatch.setenv("JAXAPPLY_NATIVE", "0")
     assert "native" not in str(jax.make_jaxpr(momentum)((ONES, ONES), ONES))

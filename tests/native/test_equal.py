@@ -118,6 +118,7 @@ def on_all_pairs(dtype):
     return dict(zip(functions, results, strict=True))
 
 
+@pytest.mark.thorough
 @each("name", [*EXACT, *INEXACT])
 @each("dtype", FLOATS)
 def test_each_primitive_on_all_pairs_of_special_values(name, dtype):
@@ -140,6 +141,7 @@ def test_exponentials_over_their_whole_range(dtype):
     np.testing.assert_allclose(expm1, np.expm1(np.float64(x)), 3 * info.eps)
 
 
+@pytest.mark.thorough
 @each("dtype", ["int32", "uint32"])
 @each("name", INTEGER)
 def test_integers(name, dtype):
@@ -154,6 +156,7 @@ def test_integers(name, dtype):
     assert_identical(natively(step, *state), step(*state))
 
 
+@pytest.mark.thorough
 @each("dtype", FLOATS)
 @quick
 @given(
@@ -186,6 +189,7 @@ def test_a_scalar_chooses_between_a_power_and_a_root(side, choice):
     np.testing.assert_array_equal(new, 64 if side != choice else 2)
 
 
+@pytest.mark.thorough
 @each("shape", [(70_001,), (37, 1), (9001, 11), (3, 40), (5, 7, 19), (2, 3, 2, 5)])
 @each("with_vectors", [False, True])
 def test_positions_are_counted_inside_the_loop(shape, with_vectors):
@@ -225,6 +229,7 @@ def test_a_reduction_between_two_loops():
     chex.assert_trees_all_close(jax.jit(step)(state, grad), step(state, grad), rtol=1e-6)
 
 
+@pytest.mark.thorough
 @each("width", [(), (3,), (2, 8), (50,)])
 @each("dtype", ["float32", "bfloat16"])
 def test_rows_are_gathered_and_updated_as_numpy_would(width, dtype):

@@ -35,6 +35,7 @@ def check(function, count, sharding=None):
     assert np.argwhere(np.asarray(new) != old).tolist() == [[3, 0], [3, 1], [4, 0], [4, 1]]
 
 
+@pytest.mark.thorough
 @each("count", [1, 8])
 @each("native", ["0", "1"])
 def test_one_device(monkeypatch, native, count):
@@ -44,6 +45,7 @@ def test_one_device(monkeypatch, native, count):
     jax.clear_caches()
 
 
+@pytest.mark.thorough
 @each("spec", [P(), P("x"), P(None, "x")], ids=["whole", "by rows", "by columns"])
 @each("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_two_devices(kind, spec):

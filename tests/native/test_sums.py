@@ -65,6 +65,7 @@ STORED = {
 }
 
 
+@pytest.mark.thorough
 @each("name", IN_PLACE | STORED)
 def test_terms_are_added_up_as_their_row_is_visited(name):
     function, *shapes = (IN_PLACE | STORED)[name]

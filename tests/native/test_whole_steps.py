@@ -156,6 +156,7 @@ def no_training(state, x):
     return a + difference, jnp.where(difference >= difference.max(), b, a), x
 
 
+@pytest.mark.thorough
 @each(
     "function, loops",
     [

@@ -24,6 +24,7 @@ RAW = [
 ]
 
 
+@pytest.mark.thorough
 @each("case, dtype", TYPED, ids=str)
 def test_pure_op_follows_tensorflow(case, dtype):
     with jax.enable_x64(dtype in ("float64", "complex128", "int64", "uint64")):
@@ -45,6 +46,7 @@ def test_raw_op_follows_tensorflow(case, name, jit):
     cases.assert_close(history[[0, -1]], recorded()[f"{case}/float32"])
 
 
+@pytest.mark.thorough
 @each("dtype", cases.HALVES)
 @each("case", cases.plain(cases.DENSE + cases.SPARSE), ids=str)
 def test_half_types_are_float32_rounded_once(case, dtype):
@@ -64,6 +66,7 @@ def test_no_float16_divisor_rounds_to_zero(case):
     assert all(np.asarray(new[name]).all() for name in DIVISORS & {*new})
 
 
+@pytest.mark.thorough
 @each("dtype", cases.HALVES)
 @each("case", cases.STATE, ids=str)
 def test_state_ops_on_half_types(case, dtype):
@@ -75,6 +78,7 @@ def test_state_ops_on_half_types(case, dtype):
     )
 
 
+@pytest.mark.thorough
 @each("case", cases.plain(cases.DENSE), ids=str)
 def test_dense_op_takes_pytrees(case):
     def tree(x):
@@ -92,6 +96,7 @@ def test_nan_gradient_shows_in_the_variable(case):
     assert np.isnan(case.step(case.state(), operands)["var"]).sum() == 1
 
 
+@pytest.mark.thorough
 @each("case", cases.plain(cases.ALL), ids=str)
 def test_inputs_survive_and_use_locking_changes_nothing(case):
     state, operands = jax.tree.map(jnp.asarray, (case.state(), case.operands()))

@@ -61,6 +61,7 @@ def test_momentum_does_not_move_a_row_that_is_not_listed():
     assert_array_equal(np.array(second)[:, 0], np.array(first)[:, 0])
 
 
+@pytest.mark.thorough
 def test_scheduled_sgd_moves_the_listed_rows():
     tx, params = optax.sgd(optax.linear_schedule(1.0, 0.1, 10)), jnp.zeros(100)
     rows = ja.select_rows(params, [3, 50, 97])
@@ -150,6 +151,7 @@ def test_sign_decays_under_strict_promotion():
         assert_allclose([decay(jnp.int32(1)) for decay in decays], [0.9, 0.5, 0.5], 1e-6)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "op, expected",
     [

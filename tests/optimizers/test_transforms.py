@@ -72,6 +72,7 @@ def test_default_rate_is_tensorflows(name):
     close(*(step(tx, START, tx.init(START), FEW[0]) for tx in (factory(), factory(rate))))
 
 
+@pytest.mark.thorough
 @every
 def test_runs_with_jit_disabled(optimizer):
     tx = optimizer()
@@ -80,6 +81,7 @@ def test_runs_with_jit_disabled(optimizer):
     close(actual, step(tx, START, tx.init(START), FEW[0]))
 
 
+@pytest.mark.thorough
 @every
 def test_inside_optaxs_wrappers_and_beside_a_none_parameter(optimizer):
     """All at once, so that one program is compiled."""
@@ -99,6 +101,7 @@ def test_inside_optaxs_wrappers_and_beside_a_none_parameter(optimizer):
     close(actual, {"ours": stepped(optimizer(), clipped), "none": None, **passed})
 
 
+@pytest.mark.thorough
 @every_variant
 def test_schedule_sees_finished_steps_from_zero_and_may_warm_up_from_zero(optimizer):
     scheduled = jax.jit(lambda rates: train(optimizer(lambda count: rates[count]), START, FEW))
@@ -117,6 +120,7 @@ def test_ftrl_rests_at_rate_zero(multiply):
     chex.assert_trees_all_equal((params, state[1:]), (START, tx.init(START)[1:]))
 
 
+@pytest.mark.thorough
 @every_variant
 def test_inject_hyperparams_without_static_args(optimizer):
     tx = optax.inject_hyperparams(optimizer.factory)(0.5, **optimizer.ours)
@@ -126,6 +130,7 @@ def test_inject_hyperparams_without_static_args(optimizer):
     close(params, stepped(optimizer(), FEW[:1]))
 
 
+@pytest.mark.thorough
 @every
 def test_vmap_over_learning_rates(optimizer):
     swept = jax.vmap(lambda rate: trained(optimizer(rate)))(jnp.array([0.5, 0.01]))
@@ -153,6 +158,7 @@ def test_derivatives_match_finite_differences(optimizer):
             np.testing.assert_allclose((slope * direction).sum(), numeric, rtol=1e-5, atol=1e-8)
 
 
+@pytest.mark.thorough
 @every_variant
 def test_derivatives_are_finite_at_zero_gradient(optimizer):
     def final(rate, params, gradients):
@@ -171,6 +177,7 @@ def test_none_gradient_leaves_its_slots_alone(optimizer):
         chex.assert_trees_all_equal(new and new["a"], old and old["a"])
 
 
+@pytest.mark.thorough
 @every
 def test_donated_steps_keep_dtypes_and_trace_once(optimizer):
     tx = optimizer(optax.linear_schedule(jnp.float32(0.1), 0.01, 10))
@@ -202,6 +209,7 @@ def test_small_half_precision_step_is_not_lost():
     assert tx.update(one, tx.init(one))[0] == jnp.bfloat16(-2e-3)
 
 
+@pytest.mark.thorough
 @every
 def test_exports_for_every_platform(optimizer):
     tx = optimizer()
@@ -236,6 +244,7 @@ ON_COMPLEX = {
 }
 
 
+@pytest.mark.thorough
 @each("name", ON_COMPLEX)
 def test_a_complex_parameter_descends_as_a_real_one_of_its_size_does(name):
     size = descended(ON_COMPLEX[name], jnp.float32(2))

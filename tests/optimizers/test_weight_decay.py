@@ -23,6 +23,7 @@ def train(tx, steps=10):
     return jax.lax.scan(step, (PARAMS, tx.init(PARAMS)), jnp.arange(steps, dtype="float32"))[0]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rate", [0.1, COSINE], ids=["constant rate", "scheduled rate"])
 @pytest.mark.parametrize(
     "decay", [0.0, 0.3, optax.linear_schedule(0.9, 0.0, 8)], ids=["none", "constant", "scheduled"]

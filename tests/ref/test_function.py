@@ -140,6 +140,7 @@ def test_a_function_may_ask_which_ref_it_has():
         assert [compiled(x) for x in (a, b, c, a, b, c)] == expected * 2 and len(traces) <= 4
 
 
+@pytest.mark.thorough
 def test_a_ref_that_is_replaced_is_forgotten_and_nothing_is_kept_alive():
     counter = Counter()
     counter.add(1)
@@ -222,6 +223,7 @@ def test_disable_jit_runs_the_python():
         assert [counter.add(1), counter.add(1), counter.traces] == [1, 2, 2]
 
 
+@pytest.mark.thorough
 @each("axis_type", ["Auto", "Explicit"])
 @each("passed", [False, True])
 def test_shardings(axis_type, passed):
@@ -257,6 +259,7 @@ LOOPS = {
 }
 
 
+@pytest.mark.thorough
 @native_only
 @each("loop", LOOPS)
 @each("sparse", [False, True])

@@ -115,6 +115,7 @@ def test_eagerly(expression):
     assert_same(ours(expression, variables(ja.Ref, expression)), expected)
 
 
+@pytest.mark.thorough
 @each("passed", [False, True], ids=["closed over", "passed"])
 def test_compiled(passed):
     """The whole table in one program, each line on new variables, against the eager results."""

@@ -89,6 +89,7 @@ def moments(count):
     return enumerate(np.random.default_rng(0).uniform(1e-3, 2e-3, count))
 
 
+@pytest.mark.thorough
 @posix
 @each("size", [SMALL, LARGE])
 @each("name, error", [("SIGINT", KeyboardInterrupt), ("SIGTERM", Stop), ("SIGUSR1", Stop)])
@@ -120,6 +121,7 @@ def test_structures_are_compared_without_running_python():
     assert "call" not in events
 
 
+@pytest.mark.thorough
 @posix
 @each("size", [SMALL, LARGE])
 def test_a_handler_that_saves(send, size):
@@ -200,6 +202,7 @@ def refuse(x):
     return x
 
 
+@pytest.mark.thorough
 @each("call", [jax.debug.callback, lambda f, x: jax.pure_callback(f, x, x)])
 def test_an_error_while_the_program_runs_changes_nothing(call):
     a, b = ja.Ref(np.zeros(LARGE)), ja.Ref(0)

@@ -119,6 +119,7 @@ INDICES = [
 ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("index", INDICES)
 def test_indexing_is_numpys(index):
     ref, expected = ja.Ref(TABLE), np.float32(TABLE)[index]
@@ -165,6 +166,7 @@ def test_a_numpy_buffer_may_be_refilled_as_soon_as_the_call_returns():
     assert (var.numpy() == -210).all() and (pure == -210).all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("index", INDICES)
 @pytest.mark.parametrize("wrap", [lambda f: f, ja.function], ids=["eager", "jit"])
 def test_assigning_to_an_index_is_numpys(index, wrap):

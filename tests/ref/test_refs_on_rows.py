@@ -44,6 +44,7 @@ def check(step, table, tx, loop):
     assert as_for_users(compiled, IDS).memory_analysis().temp_size_in_bytes < TABLE.nbytes / 2
 
 
+@pytest.mark.thorough
 @each("loop", LOOPS)
 def test_a_raw_op_runs_on_rows(loop):
     var, accum, steps = ja.Ref(TABLE), ja.Ref(0 * TABLE + 0.1), ja.Ref(0)
@@ -72,6 +73,7 @@ def adamw_on_refs(tx):
     return step, table
 
 
+@pytest.mark.thorough
 def test_a_scan_of_adamw_runs_on_rows():
     step, table = adamw_on_refs(tx := optax.adamw(0.1))
     check(step, table, tx, "scan")

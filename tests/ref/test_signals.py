@@ -33,6 +33,7 @@ def assert_a_new_process_passes(*checks):
     assert process.stdout.splitlines() == [f"passed {check}" for check in checks]
 
 
+@pytest.mark.thorough
 @posix
 def test_signals_are_left_alone():
     """The checks share a process, since starting one takes longer than they do."""

@@ -116,6 +116,7 @@ def test_jit_may_read_an_argument_and_even_donate_it():
     assert_array_equal(double(ref.assign_add(ref)), [4, 8])
 
 
+@pytest.mark.thorough
 @anyhow
 @each("outside", [False, True])
 @each("differentiate", [jax.grad, jax.jacrev])
@@ -182,6 +183,7 @@ READS = {
 }
 
 
+@pytest.mark.thorough
 @anyhow
 @each("read", READS)
 def test_every_read_is_a_snapshot(read, wrap):

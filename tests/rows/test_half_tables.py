@@ -35,6 +35,7 @@ def test_small_adam_steps_move_a_bfloat16_row():
     assert abs(np.float32(params[1]).mean() - 0.5) < 0.005  # Four standard errors.
 
 
+@pytest.mark.thorough
 def test_wide_rows_sum_repeats_exactly():
     tx, params = optax.sgd(-1.0), jnp.zeros(9, jnp.bfloat16)
     rows = ja.select_rows(params, np.full(1000, 4), dtype=jnp.float32)
@@ -72,6 +73,7 @@ def squares(table, ids):
     return jnp.square(table[ids].astype(jnp.float32)).sum()
 
 
+@pytest.mark.thorough
 @each("rounds", [False, True], ids=["nearest", "at random"])
 @each("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 def test_sparse_gives_the_bits_of_the_dense_step_on_rows(dtype, rounds):
@@ -109,11 +111,13 @@ def assert_decayed(table):
         assert abs(np.float32(rows).mean() - 0.999**500) < 0.004  # Four standard errors or more.
 
 
+@pytest.mark.thorough
 def test_a_scan_decays_a_bfloat16_table():
     train = jax.jit(strictly(scanned(keyed(ADAMW, no_loss))))
     assert_decayed(train(start(ADAMW, ONES), STEPS)[0][0])
 
 
+@pytest.mark.thorough
 @each("calls", [500, pytest.param(3, marks=pytest.mark.slow)], ids=["read once", "read often"])
 def test_jit_decays_a_bfloat16_table(calls):
     step, both = on_rows(keyed(ADAMW, no_loss)), start(ADAMW, ONES)
@@ -124,6 +128,7 @@ def test_jit_decays_a_bfloat16_table(calls):
     assert_decayed(both[0])
 
 
+@pytest.mark.thorough
 def test_jit_needs_no_scratch_for_a_bfloat16_table():
     tx = optax.chain(optax.clip_by_global_norm(1.0), ja.with_weight_decay(ja.adam(0.1), 0.1))
     table("bfloat16")  # Skips the rest where JAX itself copies such a table.
@@ -145,6 +150,7 @@ def test_catching_up_never_rounds_a_slot_of_squares_to_zero(momentum):
     assert (state.ms[1:] == np.finfo(np.float16).smallest_subnormal).all()
 
 
+@pytest.mark.thorough
 def test_catching_up_keeps_only_what_divides_above_zero():
     tx = optax.chain(optax.add_decayed_weights(1.0), optax.sgd(0.5))
     adam, tiny = optax.adam(1e-3, 0.5, 0.5), np.full((HEIGHT, 4), 1e-6, np.float16)

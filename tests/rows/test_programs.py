@@ -39,6 +39,7 @@ def with_state(tx, **params):
     return params, jax.eval_shape(tx.init, params)
 
 
+@pytest.mark.thorough
 @native_only
 @each("name", OPTIMIZERS)
 def test_only_native_loops_touch_the_table_and_its_slots(name):

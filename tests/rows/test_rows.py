@@ -54,6 +54,7 @@ def touched(tree):
 SELECT, GRADIENT = jax.jit(ja.select_rows), jax.jit(jax.grad(loss))  # Compiled once for all.
 
 
+@pytest.mark.thorough
 @each("name", [*WRAPPED, *(pytest.param(x, marks=pytest.mark.slow) for x in OURS)])
 def test_equals_a_dense_step_on_the_touched_rows_and_leaves_the_rest(name):
     tx = TRANSFORMS[name]
@@ -175,6 +176,7 @@ def test_dense_and_row_steps_share_a_state():
     chex.assert_trees_all_close(mixed, dense)
 
 
+@pytest.mark.thorough
 @each("name, dtype", [("ftrl", "bfloat16"), ("optax.adamw", "float32"), ("finite", "float32")])
 def test_no_scratch_grows_with_the_table(name, dtype):
     tx, params = TRANSFORMS[name], table(dtype)

@@ -82,6 +82,7 @@ def test_zero_accumulator_needs_an_epsilon():
         ja.rowwise_adagrad(0.1, eps=0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("trailing", [(), (1,)])
 def test_any_transform_may_keep_one_entry_for_each_row(trailing):
     def update(grads, visits, params):

@@ -269,6 +269,7 @@ def refused(tx, message, name=""):
     return str(caught.value)
 
 
+@pytest.mark.thorough
 @each("name", REFUSED)
 def test_update_rows_refuses_with_the_table_the_cause_and_a_remedy_that_works(name):
     tx, cause = REFUSED[name]

@@ -84,6 +84,7 @@ def weights(train, tx, dtype=np.float32, batches=BATCHES):
     return np.asarray(table, np.float64)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[pytest.mark.slow] * (i > 1)) for i, x in enumerate(OPTIMIZERS)]
 )
@@ -100,6 +101,7 @@ def test_distance_from_float64(name):
     assert max(scan, calls) <= max(2 * dense, 1e-3 if "eps near" in name else 1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("b1, b2", [(0.9, 0.999), (0.9, 0.95), (0.9, 0.9), (0.99, 0.95)])
 def test_no_row_is_far_off_whatever_its_root_is_beside_eps(b1, b2):
     """Sixty rows get one gradient each, of 1e-11 to 1e-3, and then coast."""
@@ -118,6 +120,7 @@ def test_no_row_is_far_off_whatever_its_root_is_beside_eps(b1, b2):
             np.testing.assert_allclose(ours(state, steps)[:60], dense(state, steps)[:60], 1e-3)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("train", [in_a_scan, in_calls])
 def test_float64_keeps_its_digits(train):
     with jax.enable_x64():
@@ -146,6 +149,7 @@ def test_rows_idle_for_a_million_steps_or_never_seen():
     assert np.abs(table[::2, 0][:2] - expected).max() < 1e-5 * (1 - kept**steps)
 
 
+@pytest.mark.thorough
 def test_the_extra_state_is_a_stamp_for_each_row_and_a_ledger_of_fixed_size():
     def extra(height):
         table = jax.ShapeDtypeStruct((height, 64), np.float32)
@@ -159,6 +163,7 @@ def test_the_extra_state_is_a_stamp_for_each_row_and_a_ledger_of_fixed_size():
     assert extra(2**20) - 4 * 2**20 == extra(2**24) - 4 * 2**24 < 2**17
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["plateau", "amsgrad"])
 def test_neither_a_step_nor_a_read_needs_scratch(name):
     """With 2**26 rows, each allocates less than one bit a row."""

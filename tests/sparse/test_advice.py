@@ -68,6 +68,7 @@ def test_the_warning_names_the_cause_and_the_line(name):
     assert_advised(lambda: step.lower(case.dense.state, IDS), case.cause, case.blamed)
 
 
+@pytest.mark.thorough
 @each("name", CASES)
 def test_the_remedy_works(name):
     dense, mended = CASES[name].dense, CASES[name].mended
@@ -84,6 +85,7 @@ def test_a_scan_of_micro_batches_trains_as_multi_steps_does():
     close(in_calls(accumulating, start(ADAM), FEW)[0], expected[0], 1e-4)
 
 
+@pytest.mark.thorough
 @covers(Cause.MOVES_BETWEEN_CALLS)
 @each("decorate", [ja.sparse, ja.jit], ids=["sparse", "jit inside jax.jit"])
 def test_adam_whose_results_cannot_stay_behind(decorate):

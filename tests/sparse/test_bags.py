@@ -18,6 +18,7 @@ BAGS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("height", [10, 500])
 @pytest.mark.parametrize("name, tx", [("product", optax.adagrad(0.1)), ("mean", optax.adamw(0.1))])
 def test_a_scan_of_bags(name, tx, height):

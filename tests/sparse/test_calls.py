@@ -35,10 +35,12 @@ def descend(table, ids, rate=0.1):
     return table - rate * jax.grad(lambda x: jnp.sin(x[ids]).sum())(table)
 
 
+@pytest.mark.thorough
 def test_eagerly():
     close(strictly(STEP)(start(TX), IDS), STEP(start(TX), IDS))
 
 
+@pytest.mark.thorough
 def test_with_jit_disabled_and_nans_debugged():
     with jax.disable_jit(), jax.debug_nans():
         close(strictly(STEP)(start(TX), IDS), STEP(start(TX), IDS))
@@ -55,6 +57,7 @@ def test_what_is_not_an_array_passes_through():
     close(result["table"], descend(TABLE, IDS))
 
 
+@pytest.mark.thorough
 def test_tables_and_ids_may_be_closed_over():
     step = jax.jit(lambda table, ids: strictly(lambda: descend(table, ids))())
     with jax.check_tracer_leaks():
@@ -130,6 +133,7 @@ def test_under_vmap():
     close(*(jax.jit(x)(start(TX), BATCHES[:2]) for x in batched))
 
 
+@pytest.mark.thorough
 @each("make", [ja.adagrad, ja.adam], ids=["adagrad", "adam"])
 def test_derivatives_are_the_dense_steps(make):
     def train(rate, table):
@@ -155,6 +159,7 @@ def test_an_accelerator_writes_each_row_once():
     assert_unique_writes(lowered(strictly(STEP), start(TX), IDS))
 
 
+@pytest.mark.thorough
 def test_an_accelerator_writes_each_row_once_under_jit():
     tx = optax.adamw(0.1)
     with jit_as_on_a_gpu() as texts:

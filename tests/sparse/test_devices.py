@@ -165,6 +165,7 @@ LAYOUTS = {
 QUICK = {("clipped", "explicit_rows"), ("clipped", "automatic_columns")}
 
 
+@pytest.mark.thorough
 @each(
     ("name", "layout"),
     [pytest.param(x, y, marks=() if (x, y) in QUICK else slow) for x in STEPS for y in LAYOUTS],
@@ -243,6 +244,7 @@ def test_slots_may_be_split_less_than_their_table(form):
     close(actual, jax.jit(step)(state, ids), 1e-4)
 
 
+@pytest.mark.thorough
 @each("spec", [pytest.param(ROWS, marks=slow), COLUMNS], ids=["rows", "columns"])
 def test_stock_linen_on_automatic_axes(spec):
     nn, train_state = map(pytest.importorskip, ["flax.linen", "flax.training.train_state"])
@@ -265,6 +267,7 @@ def test_stock_linen_on_automatic_axes(spec):
     assert sent < 2.4 * BATCH * WIDTH * (8 if spec == ROWS else 1) + 3 * (WIDTH + 1)
 
 
+@pytest.mark.thorough
 @each("mapper", ["shard_map", pytest.param("pmap", marks=slow)])
 @each("name", ["clipped", *(pytest.param(x, marks=slow) for x in ("accumulated", "scanned"))])
 def test_each_device_may_step_a_table_of_its_own(mapper, name):
@@ -288,6 +291,7 @@ def test_each_device_may_step_a_table_of_its_own(mapper, name):
 CLIPPED_TWICE = optax.chain(CLIPPED, optax.clip_by_global_norm(0.01))
 
 
+@pytest.mark.thorough
 @each(
     "kind, spec",
     [

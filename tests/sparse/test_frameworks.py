@@ -50,10 +50,12 @@ def linen_state(tx):
     return TrainState.create(apply_fn=Linen().apply, params=params, tx=tx)
 
 
+@pytest.mark.thorough
 def test_linen():
     assert_on_rows(linen_step, linen_state(optax.adagrad(0.1)), BATCHES[0])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("tx", [optax.adagrad(0.1), ja.lazy(ADAMW)], ids=["adagrad", "lazy"])
 def test_nnx_modules_are_updated_in_place(tx):
     nnx = import_nnx()
@@ -105,6 +107,7 @@ def test_nnx_objects_keep_their_identity():
     assert model.dropout.deterministic
 
 
+@pytest.mark.thorough
 def test_equinox_with_function_leaves():
     tx = ja.lazy(ADAMW)
     layers = eqx.nn.Embedding(HEIGHT, WIDTH, key=KEY), eqx.nn.MLP(WIDTH, 1, 3, 1, key=KEY)

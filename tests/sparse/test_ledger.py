@@ -106,6 +106,7 @@ CASES = {
 }
 
 
+@pytest.mark.thorough
 @each("name", CASES)
 def test_one_row_catches_up(name):
     successors, start, rates, expected = CASES[name]

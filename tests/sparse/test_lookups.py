@@ -66,11 +66,13 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.thorough
 @each("name", LOOKUPS)
 def test_lookups_with_ids_of_any_value(name):
     assert_on_rows(through(LOOKUPS[name]), start(TX, TABLE), WILD)
 
 
+@pytest.mark.thorough
 @each("options", [{}, {"mode": "fill"}, {"mode": "clip"}, {"unique_indices": True}], ids=str)
 def test_rows_that_catch_up_with_ids_of_any_value(options):
     tx, batches = optax.sgd(0.1, 0.9), np.stack([WILD[1:5], WILD[4:8], WILD[1:5]])
@@ -81,6 +83,7 @@ def test_rows_that_catch_up_with_ids_of_any_value(options):
     close(in_calls(step, state, batches), expected[0])
 
 
+@pytest.mark.thorough
 @each("dtype", ["int8", "uint8", "int16", "uint32", "int64", "uint64"])
 def test_ids_of_any_type(dtype):
     """The dense step gets int32, since XLA's quick scatter overruns on a type too narrow."""
@@ -91,6 +94,7 @@ def test_ids_of_any_type(dtype):
         close(jax.jit(strictly(step))(state, ids), jax.jit(step)(state, plain))
 
 
+@pytest.mark.thorough
 @each("shape", [(HEIGHT, 2, 3), (HEIGHT, 4, 1)], ids=str)
 def test_rows_of_any_shape(shape):
     table = np.resize(TABLE, shape)
@@ -113,6 +117,7 @@ def test_many_tables_beside_a_dense_leaf_of_their_height():
     close(jax.jit(strictly(step))(state, IDS), jax.jit(step)(state, IDS))
 
 
+@pytest.mark.thorough
 def test_rows_may_be_read_before_and_after_the_update():
     def step(state, ids):
         before = state[0]["table"][ids], state[0]["table"][ids + 1].sum()
@@ -142,6 +147,7 @@ STATISTICS = {
 }
 
 
+@pytest.mark.thorough
 def test_statistics_of_the_gradient():
     def step(state, ids):
         grads = jax.grad(loss)(state[0], ids)
@@ -151,6 +157,7 @@ def test_statistics_of_the_gradient():
     assert_on_rows(step, start(TX), IDS, tolerance=1e-4)
 
 
+@pytest.mark.thorough
 @each("scale", [1.0, np.inf])
 def test_a_step_that_may_be_skipped(scale):
     def step(state, ids, scale):
@@ -167,6 +174,7 @@ def test_complex_tables():
     assert_on_rows(step, start(optax.sgd(0.1), table), IDS)
 
 
+@pytest.mark.thorough
 def test_two_steps_in_a_call():
     def step(state, batches):
         return stepper(TX)(stepper(TX)(state, batches[0])[0], batches[1])

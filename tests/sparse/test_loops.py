@@ -39,6 +39,7 @@ def accumulating(tx):
     return step
 
 
+@pytest.mark.thorough
 def test_gradients_added_up_by_a_scan():
     tx = optax.chain(optax.clip_by_global_norm(0.1), ADAGRAD)
     assert_on_rows(accumulating(tx), start(tx), BATCHES[:4])
@@ -58,11 +59,13 @@ def test_gradients_may_be_subtracted_or_skipped_but_not_averaged():
         jax.eval_shape(strictly(averaging), PARAMS["table"], BATCHES[:4])
 
 
+@pytest.mark.thorough
 def test_a_scan_of_such_steps():
     step = scanned(accumulating(ADAMW))
     assert_catches_up(step, start(ADAMW), BATCHES.reshape(10, 3, -1))
 
 
+@pytest.mark.thorough
 def test_such_steps_under_jit():
     step, batches = accumulating(ADAMW), BATCHES.reshape(10, 3, -1)
     expected, _ = scanned(step)(start(ADAMW), batches)
@@ -91,11 +94,13 @@ LOOPS = {
 }
 
 
+@pytest.mark.thorough
 @each("name, tx", [("scan", ADAGRAD), *((name, ADAMW) for name in LOOPS)])
 def test_a_loop_of_steps(name, tx):
     assert_catches_up(lambda *x: LOOPS[name](stepper(tx), *x), start(tx), BATCHES)
 
 
+@pytest.mark.thorough
 def test_a_running_average_of_the_weights_and_the_weights_before():
     def step(state, ids):
         (params, opt_state), value = stepper(ADAMW)(state[:2], ids)
@@ -104,6 +109,7 @@ def test_a_running_average_of_the_weights_and_the_weights_before():
     assert_catches_up(scanned(step), (*start(ADAMW), PARAMS, PARAMS), BATCHES)
 
 
+@pytest.mark.thorough
 def test_two_optimizers_on_one_table():
     first, second = optax.sgd(0.01, 0.9), optax.adam(0.01)
 
@@ -115,6 +121,7 @@ def test_two_optimizers_on_one_table():
     assert_catches_up(scanned(step), (*start(first), second.init(PARAMS)), BATCHES)
 
 
+@pytest.mark.thorough
 @each("tx", [optax.sgd(0.01, 0.9), optax.adam(0.01)], ids=["momentum", "adam"])
 def test_a_banned_row_and_a_slot_that_overflowed_stay_infinite(tx):
     table = PARAMS["table"].copy()
@@ -126,6 +133,7 @@ def test_a_banned_row_and_a_slot_that_overflowed_stay_infinite(tx):
     close(in_calls(step(tx), start(tx, table), zip(*batches, strict=True))[0], expected, 1e-4)
 
 
+@pytest.mark.thorough
 def test_a_clip_at_a_bound_that_is_injected():
     tx = optax.inject_hyperparams(lambda x: optax.chain(optax.clip(x), optax.sgd(0.1, 0.5)))(0.1)
     assert_catches_up(scanned(stepper(tx)), start(tx), BATCHES[:5])
@@ -139,6 +147,7 @@ def test_a_penalty_on_the_whole_table_is_weight_decay():
     assert_catches_up(scanned(step), PARAMS, BATCHES)
 
 
+@pytest.mark.thorough
 @each("jit", [lambda x: jax.jit(strictly(x)), ja.jit(strict=True)], ids=["sparse", "jit"])
 def test_a_whole_run_from_a_key(jit):
     def train(key, batches):

@@ -121,6 +121,7 @@ def assert_as_dense(ours, step):
         close(ours(*arguments(scalar)), jax.jit(step)(*arguments(scalar)), 1e-4)
 
 
+@pytest.mark.thorough
 @each("name", PLAINLY_ZERO)
 def test_idle_rows_that_are_all_alike_stay_on_rows(name):
     step = step_with(PLAINLY_ZERO[name])
@@ -140,6 +141,7 @@ def test_a_mean_that_skips_the_rows_of_no_count(decorator):
         assert_as_dense(decorator(step), step)
 
 
+@pytest.mark.thorough
 @each_decorator
 @each("eps", [0, 1e-8])
 def test_a_step_is_skipped_if_any_row_of_its_update_is_nan(decorator, eps):
@@ -165,6 +167,7 @@ def test_a_sum_over_more_rows_than_float16_can_count():
     assert jax.jit(strictly(step))(table, ids, np.float16(2))[1] == 4**2 + 2**2
 
 
+@pytest.mark.thorough
 @each(
     "tx",
     [optax.adagrad(0.1), ja.adagrad(0.1, eps=1e-7), ja.rowwise_adagrad(0.1), optax.rmsprop(0.1)],
@@ -176,6 +179,7 @@ def test_an_update_may_be_clipped_after_a_gradient_that_was(tx):
     close(in_calls(stepper(tx), start(tx), BATCHES[:3]), expected, 1e-4)
 
 
+@pytest.mark.thorough
 @each("momentum", [1.1, -1.1])
 def test_only_the_rows_with_momentum_overflow(momentum):
     tx, batches = optax.sgd(1e-3, momentum), np.tile(IDS, (1200, 1))
@@ -187,6 +191,7 @@ def test_only_the_rows_with_momentum_overflow(momentum):
         assert (table == TABLE)[~IS_USED[:, 0]].all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("scale", [2.0, np.inf])
 def test_a_scalar_that_is_not_finite_reaches_the_idle_rows_of_a_sum(scale):
     """The sum is over the rounds of a scan, and then loses a padding row."""

@@ -80,6 +80,7 @@ def is_elementwise(equation):
     return np.allclose(shuffled(before), after, equal_nan=True)
 
 
+@pytest.mark.thorough
 def test_the_search_tells_elementwise_primitives_from_others():
     found = candidates()
     assert len(found) > 70
@@ -103,6 +104,7 @@ def results_for(equation, columns):
     return np.asarray(bind(equation, *np.float32(columns))[0])
 
 
+@pytest.mark.thorough
 def test_no_result_lies_outside_its_bounds():
     for equation in light_equations_on_floats():
         count = len(equation.invars)
@@ -139,6 +141,7 @@ def test_constants_are_folded_as_jax_computes_them():
                 assert np.isclose(folded, expected, equal_nan=True), (equation, numbers)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "function",
     [jnp.tanh, lambda x: jnp.log2(x + 1), jax.nn.gelu, lambda x: jnp.arcsin(jnp.sin(x) / 2)],

@@ -68,12 +68,14 @@ def first_recipe(seed, is_dense):
     return recipe
 
 
+@pytest.mark.thorough
 @cpu_only
 @pytest.mark.parametrize("seed", seeds(4, 12))
 def test_a_random_step_that_gives_no_warning(seed):
     assert_right(first_recipe(seed, is_dense=False), is_dense=False)
 
 
+@pytest.mark.thorough
 @cpu_only
 @pytest.mark.parametrize("seed", seeds(2, 6))
 def test_a_random_step_that_warns(seed):

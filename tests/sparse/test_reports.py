@@ -64,6 +64,7 @@ DENSE = {
 }
 
 
+@pytest.mark.thorough
 @each("name", DENSE)
 def test_a_dense_step_is_right_and_gives_one_warning(name):
     tx, loss, cause = DENSE[name]

@@ -26,6 +26,7 @@ def break_stage(monkeypatch):
     return lambda name: monkeypatch.setattr(STAGES[name], name, fail)
 
 
+@pytest.mark.thorough
 @each("stage", STAGES)
 def test_sparse_gives_the_dense_results(stage, break_stage):
     break_stage(stage)

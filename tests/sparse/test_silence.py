@@ -80,6 +80,7 @@ def assert_is_on_rows(step, *arguments):
     assert tables and all(x.on_rows for x in tables), tables
 
 
+@pytest.mark.thorough
 @each("name", EVERYDAY)
 def test_an_everyday_step_is_on_rows(name):
     assert_is_on_rows(*EVERYDAY[name])
@@ -92,6 +93,7 @@ def test_a_function_of_the_gradient_of_a_linear_loss_is_on_rows():
     assert_on_rows(step, TABLE, IDS)
 
 
+@pytest.mark.thorough
 def test_a_decay_and_an_addition_by_hand_are_on_rows_in_a_scan():
     def step(table, ids):
         return (0.999 * table).at[ids].add(1.0), None
@@ -278,6 +280,7 @@ ORDINARY = {
 }
 
 
+@pytest.mark.thorough
 @each("name", ORDINARY)
 def test_an_ordinary_program_gives_no_warning(name):
     function, *arguments = ORDINARY[name]

@@ -49,6 +49,7 @@ def in_a_scan(table, is_banned, i):
     return lax.scan(lambda i, _: (next_allowed(table, is_banned, i // 2), None), i, length=2)[0]
 
 
+@pytest.mark.thorough
 @each_decorator
 @each("sample", [next_allowed, next_positive, walked, nested, in_a_scan])
 def test_vmap_of_a_while_loop(decorator, sample):
@@ -78,6 +79,7 @@ CARRIES = {
 }
 
 
+@pytest.mark.thorough
 @each_decorator
 @each("name, carry", [*((x, "a total") for x in SHAPES), ("flat", "the last")])
 def test_a_scan_that_carries_a_gradient_in_another_shape(decorator, name, carry):
@@ -92,6 +94,7 @@ def test_a_scan_that_carries_a_gradient_in_another_shape(decorator, name, carry)
     assert_as_dense(decorator, step, BATCHES[:3])
 
 
+@pytest.mark.thorough
 @each_decorator
 @each("name", SHAPES)
 def test_a_scan_that_carries_the_table_in_another_shape(decorator, name):
@@ -117,6 +120,7 @@ ADAMW = optax.adamw(0.01, eps=1e-3, weight_decay=0.1)
 STEPS = scanned(stepper(ADAMW, lambda table, ids: jnp.sin(table[ids]).sum()))
 
 
+@pytest.mark.thorough
 @each("decorator", [ja.sparse, ja.jit], ids=["sparse", "jit"])
 @each(
     "function, sizes",
@@ -154,6 +158,7 @@ BROADCASTS = {
 }
 
 
+@pytest.mark.thorough
 @each_decorator
 @each("name", BROADCASTS)
 def test_a_broadcast_that_permutes_its_axes(decorator, name):

@@ -54,6 +54,7 @@ def new_step():
     return stepper(ADAMW, loss)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("flag", FLAGS)
 def test_under_one_flag(flag):
     with turned_on([flag]):
@@ -62,6 +63,7 @@ def test_under_one_flag(flag):
     assert table.on_rows and table.catches_up
 
 
+@pytest.mark.thorough
 def test_under_all_flags():
     with turned_on(FLAGS):
         step, state, batches = new_step(), start(ADAMW, TABLE), BATCHES[:3]
@@ -69,6 +71,7 @@ def test_under_all_flags():
         close(in_calls(step, state, batches), expected, 1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:sparse. .* densely, because")
 def test_under_the_flag_that_makes_a_scan_of_mutable_arrays():
     """Calls stay on rows. Such a scan hides what it carries, and only its results are checked."""
