@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 
 class Placement(NamedTuple):
@@ -12,18 +12,18 @@ class Placement(NamedTuple):
 
     Attributes:
         platform: That of their devices.
-        row_axes: Pairs of an array's position and the automatic axes that split its rows.
+        splits: For each array that is split over automatic axes, its position and its spec.
     """
 
     platform: str
-    row_axes: tuple[tuple[int, Any], ...]
+    splits: tuple[tuple[int, PartitionSpec], ...]
 
     @staticmethod
     def of(shardings: Mapping[int, Any]) -> "Placement":
         """The placement of arrays with these shardings, by position. One on the host has None."""
         platform = next(filter(None, map(platform_of, shardings.values())), jax.default_backend())
-        row_axes = ((i, _automatic_row_axes(x)) for i, x in shardings.items())
-        return Placement(platform, tuple((i, axes) for i, axes in row_axes if axes))
+        splits = ((i, x.spec) for i, x in shardings.items() if _is_split_automatically(x))
+        return Placement(platform, tuple(splits))
 
 
 def platform_of(sharding: Any) -> str | None:
@@ -35,8 +35,7 @@ def platform_of(sharding: Any) -> str | None:
     return device.platform
 
 
-def _automatic_row_axes(sharding: Any) -> Any:
-    if not isinstance(sharding, NamedSharding) or not sharding.mesh.auto_axes:
-        return None
-    axes = sharding.spec[0] if len(sharding.spec) else None
-    return axes if isinstance(axes, str | tuple) else None
+def _is_split_automatically(sharding: Any) -> bool:
+    if not isinstance(sharding, NamedSharding) or PartitionSpec.UNCONSTRAINED in sharding.spec:
+        return False
+    return bool(sharding.mesh.auto_axes) and any(sharding.spec)

@@ -26,7 +26,7 @@ class Programs:
             may_defer=True,
             forwarded=frozenset(step.handed_back | step.left_in_place),
             platform=placement.platform,
-            row_axes=dict(placement.row_axes),
+            splits={i: tuple(spec) for i, spec in placement.splits},
         )
         self._readable: dict[Any, frozenset[int]] = {}
         self._variants: dict[Any, CompiledStep] = {}

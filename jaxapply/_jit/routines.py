@@ -33,7 +33,7 @@ class Routines:
         self._paused = 0
 
     def outcome(self, arguments: Arguments) -> tuple[Any, Any] | None:
-        """The outcome of a call, or None if it has not been made."""
+        """Makes a call and returns its outcome, or returns None if it must take the long way."""
         if self._paused:
             self._paused -= 1
             return None

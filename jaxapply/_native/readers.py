@@ -157,8 +157,9 @@ class _Search:
                     further.append(user.results[position])
                 elif name in _STORED:
                     # XLA may see through an unused result of a loop, such as a constant.
-                    used = [x for x in user.results if any(x.uses)]
-                    found.stored.extend((used or list(user.results))[:1])
+                    arrays = [x for x in user.results if isinstance(x.type, ir.RankedTensorType)]
+                    used = [x for x in arrays if any(x.uses)]
+                    found.stored.extend((used or arrays)[:1])
                 elif not self._makes_an_activation(user, view):
                     further += user.results
             views += [x for x in dict.fromkeys(further) if x not in seen]

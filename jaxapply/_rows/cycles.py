@@ -25,9 +25,11 @@ from .._jaxpr import Equation, Var, dtype, reachable, shape
 IN_A_SCAN = "add up the gradients of the micro-batches in a `lax.scan` inside one step"
 
 _JITTED_DIVISIONS = "remainder", "floor_divide"
-_COPIES = "convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "pvary", "reshard"
+_COPIES = {"copy", "stop_gradient", "convert_element_type", "pvary", "reshard"}
+_COPIES |= {"broadcast_in_dim", "reshape", "squeeze"}
 _ARITHMETIC: Mapping[str, Callable[..., Any]] = {
     "not": operator.not_,
+    "neg": operator.neg,
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -115,7 +117,7 @@ class _Step:
         def now_or_in_the_next_call(var: Var) -> list[Var]:
             return [*self._scalars_from(var), *([counters[var]] if var in counters else [])]
 
-        wrapped = [x.outvars[0] for x in flow.equations if self._wraps_around(x)]
+        wrapped = [y for x in flow.equations if self._wraps_around(x) for y in self._phases(x)]
         resets = [x for new, old in counters.items() for x in self._tests_between(old, new)]
         starts = [x for x in wrapped + resets if x not in from_arrays and not shape(x)]
         periodic = reachable(starts, now_or_in_the_next_call)
@@ -127,6 +129,15 @@ class _Step:
         if name in ("rem", *_JITTED_DIVISIONS):
             return self._flow.number(equation.invars[1]) != 1
         return name in ("and", "div") and jnp.issubdtype(dtype(equation.outvars[0]), jnp.integer)
+
+    def _phases(self, equation: Equation) -> list[Var]:
+        """What goes round after it. A quotient only grows, until it meets the count again."""
+        if operation(equation) not in ("div", "floor_divide"):
+            return [equation.outvars[0]]
+        flow = self._flow
+        varying = set(reachable(flow.inputs, self._results_from))
+        later = reachable([equation.outvars[0]], self._scalars_from)
+        return [x for x in later if len(varying.intersection(flow.operands(x))) > 1]
 
     def _tests_between(self, counter: Var, successor: Var) -> Iterator[Var]:
         """The tests of a counter that decide its own next value, as one that resets it does."""
@@ -165,6 +176,8 @@ def _result(equation: Equation, operands: list[_Value]) -> _Value:
     if name == "select_n" and numbers[0] is not None:
         return operands[1:][int(numbers[0])]
     if name in ("mul", "and") and 0 in numbers:
+        return _Value(0)
+    if name == "div" and numbers[0] == 0:
         return _Value(0)
     if name == "or" and any(x is True for x in numbers):
         return _Value(True)

@@ -34,7 +34,7 @@ class Goal:
         by_hand: The positions of the tables of `update_rows`. They run on rows whatever their size,
             and each result replaces only the written rows of the argument at its position.
         platform: Where it will probably run. A wrong guess costs time, and changes no number.
-        row_axes: By position, the automatic axes over which an argument's rows are split.
+        splits: For an argument on automatic axes, by position, the entries of its `PartitionSpec`.
         shares_histories: Groups that take the same steps are given ledgers with one history.
     """
 
@@ -43,7 +43,7 @@ class Goal:
     forwarded: frozenset[int] = frozenset()
     by_hand: tuple[int, ...] | None = None
     platform: str = field(default_factory=lambda: jax.default_backend())
-    row_axes: Mapping[int, Any] = field(default_factory=dict)
+    splits: Mapping[int, tuple[Any, ...]] = field(default_factory=dict)
     shares_histories: bool = True
 
 
@@ -262,7 +262,7 @@ class _Planner:
         """The automatic axes over which all the arguments in a family have their rows, or None."""
         mesh, origins = family.head.aval.sharding.mesh, set(map(self._graph.origin, family.members))
         inputs = enumerate(self._graph.top.inputs)
-        found = {self._goal.row_axes.get(i) for i, var in inputs if var in origins}
+        found = {self._goal.splits.get(i, (None,))[0] for i, var in inputs if var in origins}
         if len(found) != 1 or mesh.explicit_axes or self._accesses_to_parts_of_rows(family):
             return None
         (axes,) = found

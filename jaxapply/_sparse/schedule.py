@@ -12,6 +12,7 @@ from .ledger.basis import RecurrenceBasis
 from .planning import Goal, RowPlan, planned
 from .rewrites import rewritten
 from .sections import sections_of
+from .stacks import with_height
 from .survey import TableShapes, surveyed
 
 
@@ -93,6 +94,13 @@ def shapes_for(jaxpr: Any, goal: Goal) -> TableShapes:
     shapes = surveyed(jaxpr)
     for position, height in goal.behind.items():
         shapes = shapes.including(jaxpr.in_avals[position].shape, height)
+    for position, split in goal.splits.items():
+        sizes = jaxpr.in_avals[position].shape
+        if sizes in shapes.stacks:
+            height = shapes.stacks[sizes]
+            merged = len(sizes) - len(with_height(sizes, height)) + 1
+            if any(split[1:merged]):  # To merge its axes would put all of it on every device.
+                shapes = shapes.without_stacks_of([height])
     return shapes
 
 
@@ -119,12 +127,12 @@ def _plans_of_sections(analysis: RowAnalysis, goal: Goal) -> list[RowPlan]:
     sections = [] if goal.behind else sections_of(analysis)
     if len(sections) < 2:
         return []
-    row_axes = {analysis.graph.top.inputs[i]: x for i, x in goal.row_axes.items()}
+    splits = {analysis.graph.top.inputs[i]: x for i, x in goal.splits.items()}
     plans = []
     for graph in sections:
         forwarded = goal.forwarded if graph is sections[-1] else frozenset()
-        own_axes = _row_axes_among(graph.top.inputs, analysis, row_axes)
-        own = replace(goal, may_defer=True, forwarded=forwarded, row_axes=own_axes)
+        own_splits = _splits_among(graph.top.inputs, analysis, splits)
+        own = replace(goal, may_defer=True, forwarded=forwarded, splits=own_splits)
         plans.append(planned(analysed(graph), own))
     for earlier, later in pairwise(map(places_of, plans)):
         left = {(x.basis, *x.results) for x in earlier}
@@ -133,12 +141,12 @@ def _plans_of_sections(analysis: RowAnalysis, goal: Goal) -> list[RowPlan]:
     return plans
 
 
-def _row_axes_among(
+def _splits_among(
     inputs: Sequence[Var], analysis: RowAnalysis, of_arguments: Mapping[Var, Any]
 ) -> dict[int, Any]:
-    """For the inputs of a section, the row axes of an argument in the same family."""
+    """For the inputs of a section, the split of an argument in the same family."""
     by_family = {
-        analysis.family[x]: axes for x, axes in of_arguments.items() if x in analysis.family
+        analysis.family[x]: split for x, split in of_arguments.items() if x in analysis.family
     }
     families = enumerate(map(analysis.family.get, inputs))
     return {i: by_family[family] for i, family in families if family in by_family}

@@ -188,6 +188,18 @@ def test_slots_that_are_split_otherwise_than_their_table(split, slots_split, kin
     assert_own_shards(state, dense(12))
 
 
+def test_a_stack_that_is_split_by_its_inner_rows_stays_split():
+    def step(stack, ids):
+        return stack - jax.grad(lambda x: jnp.sin(x[jnp.arange(3), ids]).sum())(stack)
+
+    sharding = NamedSharding(make_mesh("Auto"), P(None, ("x", "y")))
+    stack, ids = np.stack([TABLE] * 3), np.int32([1, 2, HEIGHT - 1])
+    with pytest.warns(UserWarning, match="`stack` steps densely"):
+        new = ja.jit(step, donate_argnums=0)(jax.device_put(stack, sharding), ids)
+    assert new.sharding.is_equivalent_to(sharding, 3)
+    close(new, jax.jit(step)(stack, ids))
+
+
 def train_with_slots_apart(mesh, split, slots_split):
     shardings = shardings_for(mesh, split, slots_split)
     step = ja.jit(STEP, donate_argnums=0, out_shardings=(shardings, None))

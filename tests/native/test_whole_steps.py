@@ -248,3 +248,23 @@ def test_a_fault_in_finding_the_tail_leaves_the_step_as_written(monkeypatch):
     monkeypatch.delenv("JAXAPPLY_SAFETY_NET")
     monkeypatch.setattr(tail, "_Step", None)
     np.testing.assert_array_equal(ja.jit(averaged, donate_argnums=0)(pair(), 2.0)[1], 3.5)
+
+
+@each("mask", [lambda g: g * jnp.isfinite(g), lambda g: (abs(g) < 9).astype(g.dtype) * g])
+def test_a_mask_clears_an_infinite_gradient_as_in_xla(mask):
+    def masked(state, grads):
+        return in_two_calls(ADAMW, mask(grads), state[1], state[0])
+
+    grads = jnp.ones((WIDTH, WIDTH)).at[0, 0].set(jnp.inf)
+    assert lowered_loops(masked, (grads, ADAMW.init(grads)), grads, donate_argnums=0) == 1
+    weight, _ = ja.jit(masked, donate_argnums=0)((jnp.ones_like(grads), ADAMW.init(grads)), grads)
+    np.testing.assert_allclose(weight[0, :2], [1 - 1e-6, 1 - 0.01 / 1.001 - 1e-6], 1e-6)
+
+
+def test_an_ordered_callback_may_read_a_weight():
+    def logged(state, grads):
+        jax.debug.callback(lambda x: None, state[0][0, 0], ordered=True)
+        return in_two_calls(ADAMW, grads, state[1], state[0])
+
+    weight = jnp.ones((WIDTH, WIDTH))
+    assert lowered_loops(logged, (weight, ADAMW.init(weight)), weight, donate_argnums=0) == 1

@@ -61,6 +61,10 @@ SPANNING = {
     "own remainder": own_accumulator(lambda n: (n % 3 == 2, n + 1)),
     "own mask of bits": own_accumulator(lambda n: (n & 3 == 3, n + 1), by_cond=True),
     "own countdown": own_accumulator(lambda n: (n == 0, jnp.where(n == 0, 2, n - 1))),
+    "a rate that is mostly zero": optax.chain(
+        optax.trace(1.0), optax.scale_by_schedule(lambda n: -(n % 4 == 3).astype(float) / 4)
+    ),
+    "own rounds": own_accumulator(lambda n: ((n + 1) // 3 > n // 3, n + 1)),
     "own reset": optax.apply_if_finite(own_accumulator(lambda n: (n > 1, (n < 2) * (n + 1))), 1),
 }
 IN_ONE_CALL = {
@@ -71,6 +75,7 @@ IN_ONE_CALL = {
         optax.adam(lambda n: 0.1 * (n % 5)), optax.apply_if_finite(optax.identity(), 3)
     ),
     "a late start": optax.adam(lambda n: jnp.where(n < 5, 0.0, 0.1)),
+    "a late epoch": optax.inject_hyperparams(optax.adam)(lambda n: 0.1 * (n // 100 > 0)),
     "no first step": optax.contrib.adopt(0.1),
     "every other batch": optax.conditionally_mask(ADAM, is_even),
     "converted": converted(use_ema=True, ema_overwrite_frequency=3),
