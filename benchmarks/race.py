@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from random import Random
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ ON_CPU = jax.default_backend() == "cpu"
 class Settings:
     """A `scale` above 1 shrinks every array by that factor, to try the benchmark itself."""
 
-    rounds: int = 7
+    rounds: int = 9
     scale: int = 1
 
     def size(self, full):
@@ -133,8 +134,9 @@ def _rounds(work, contenders):
         _compare_first_steps(work, contenders)
         rounds, calls = settings.rounds, {name: _calls(x) for name, x in contenders.items()}
     seconds = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, contender in contenders.items():
+    for number in range(rounds):
+        # Whoever follows a dense step finds the machine slower, so the order changes.
+        for name, contender in Random(number).sample(list(contenders.items()), len(calls)):
             if calls[name] > 1:  # The last contender has emptied the caches.
                 _seconds(contender, calls[name] // 4 + 1)
             seconds[name].append(_seconds(contender, calls[name]) / contender.steps)
