@@ -191,7 +191,7 @@ def _compute(
         return x.cast("bitcast", "float" if "float" in dtype else "i32")
     if name == "convert_element_type":
         return _round(_convert(x, source, dtype), dtype)
-    if name == "mul" and "float" in dtype and (mask := _mask_among(program, position)) is not None:
+    if name == "mul" and (mask := _mask_among(program, position)) is not None:
         factor = values[operands[1 - mask]]
         return values[operands[mask]].apply("fcmp une", 0.0).where(factor, 0.0)
     if name == "pow" and (needed := _needed(program, position, known)):
@@ -206,6 +206,8 @@ def _compute(
 def _mask_among(program: Program, position: int) -> int | None:
     """Which factor of a product is cast from booleans. XLA then selects, so `False * nan` is 0."""
     product = program.nodes[position]
+    if not product.dtype.startswith("float"):  # XLA does multiply in bfloat16.
+        return None
     for which, factor in enumerate(program.nodes[i] for i in product.operands):
         is_a_cast = factor.name == "convert_element_type" and factor.width == product.width
         if is_a_cast and program.nodes[factor.operands[0]].dtype == "bool":

@@ -34,7 +34,8 @@ EXACT = {
     "finite": lambda a, b: jnp.where(jnp.isfinite(a) & ~(b > 0) | (a == b) ^ (b < a), a, b),
     "clamp": lambda a, b: lax.clamp(-b, a, b),
     "truth": lambda a, b: jnp.where(a.astype(bool), b, -b),
-    "count": lambda a, b: (a > b).astype(a.dtype),
+    # A product with the bare cast differs between compiled and eager JAX, and has its own test.
+    "count": lambda a, b: 1 - (a > b).astype(a.dtype),
     "powers": lambda a, b: a**1 - b**2,
     "bfloat16": lambda a, b: (
         jnp.float32(a).astype(jnp.bfloat16).astype(jnp.float32).astype(a.dtype)
@@ -154,6 +155,17 @@ def test_integers(name, dtype):
     )
     state = jnp.asarray(a), jnp.asarray(b.view(np.float32))
     assert_identical(natively(step, *state), step(*state))
+
+
+@each("dtype", FLOATS)
+def test_a_product_with_a_mask_is_that_of_compiled_jax(dtype):
+    def step(a, b):
+        masked = (b > 0).astype(a.dtype) * a
+        return masked, masked + b
+
+    with jax.enable_x64(dtype == "float64"):
+        a, b = jnp.array([[jnp.inf, jnp.nan, -1, 2], [-1, -1, -1, 1]], dtype)
+        assert_identical(natively(step, a, b), jax.jit(step)(a, b))
 
 
 @pytest.mark.thorough
