@@ -88,6 +88,6 @@ def test_with_all_flags_on_before_jax_is_imported():
     """JAX's own custom derivatives, such as that of `relu`, are then of the new kind too."""
     test = f"{__file__}::test_under_all_flags"
     environment = os.environ | {x.upper(): "1" for x in FLAGS}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", test]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "", test]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
