@@ -97,6 +97,11 @@ Members: TypeAlias = dict[Backlog, dict[int, int]]
 """For each backlog among a call's arrays, which of its members lies at each position."""
 
 
+def deferred_among(arrays: Sequence[Any]) -> list[int]:
+    """The positions of those that are a `Deferred`."""
+    return [i for i, x in enumerate(arrays) if type(x) is Deferred]
+
+
 def members_among(arrays: Sequence[Any], deferred: Sequence[int]) -> Members:
     """The `Members` of the arrays at these positions, each of which is a `Deferred`."""
     found: Members = {}

@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 
 class Placement(NamedTuple):
-    """What a plan needs to know of that. It affects speed alone.
+    """Where a call's large arrays lie, as far as a plan needs to know. It changes no number.
 
     Attributes:
         platform: That of their devices.

@@ -11,7 +11,7 @@ from .._sparse.interpreter import interpret, only_looked_up
 from .._sparse.planning import Goal
 from .advice import PassCounter
 from .compiled import CompiledStep, FlatStep, behind_by, may_trace
-from .deferred import Deferred, Members, guard_of, members_among, stored
+from .deferred import deferred_among, guard_of, members_among, stored
 from .placement import Placement
 
 
@@ -38,7 +38,7 @@ class Programs:
 
     def run(self, arrays: list[Any]) -> tuple[list[Any], CompiledStep]:
         """The step's results, and the program that made them."""
-        deferred = [i for i, x in enumerate(arrays) if type(x) is Deferred]
+        deferred = deferred_among(arrays)
         with guard_of(arrays, deferred), may_trace():
             compiled, unfit = self._fitting(arrays, deferred)
             if not unfit:
@@ -50,7 +50,7 @@ class Programs:
 
     def lower(self, arrays: list[Any]) -> jax.stages.Lowered:
         """The program that `run` would use. It settles nothing."""
-        deferred = [i for i, x in enumerate(arrays) if type(x) is Deferred]
+        deferred = deferred_among(arrays)
         with guard_of(arrays, deferred), may_trace():
             compiled, unfit = self._fitting(arrays, deferred)
             if not unfit:
@@ -61,7 +61,7 @@ class Programs:
         """The program for these arrays, and where they have a `Deferred` that it cannot take."""
         # One that has been settled only has to give way to its plain array.
         unfit = {i for i in deferred if not arrays[i].is_behind()}
-        behind: Members = members_among(arrays, [i for i in deferred if i not in unfit])
+        behind = members_among(arrays, [i for i in deferred if i not in unfit])
         not_stepped = frozenset().union(*behind.values()) - self.plain.stepped
         compiled = self._variant(not_stepped, arrays, self.plain.finds_one_history_each(arrays))
         for backlog, members in behind.items():

@@ -16,7 +16,7 @@ from .._calls.options import Arguments
 from .._native import eager
 from .._trees import Skeleton
 from .compiled import CompiledStep, WouldTraceError
-from .deferred import Deferred, guard_of
+from .deferred import deferred_among, guard_of
 from .traces import Trace
 
 _PAUSE = 16
@@ -57,13 +57,15 @@ class Routines:
 
 
 class _Routine:
+    """One call's program, with what a later call must have in common with that call."""
+
     def __init__(
         self, arguments: Skeleton, arrays: Sequence[Any], trace: Trace, compiled: CompiledStep
     ) -> None:
         self._traced, self._static = arguments.holes(), arguments.others
         self._placed = [i for i in trace.large if hasattr(arrays[i], "sharding")]
         self._shardings = [arrays[i].sharding for i in self._placed]
-        self._deferred = [i for i, x in enumerate(arrays) if type(x) is Deferred]
+        self._deferred = deferred_among(arrays)
         self._outcome, self._compiled = trace.outcome, compiled
 
     def outcome(self, leaves: list[Any]) -> tuple[Any, Any] | None:
@@ -77,9 +79,8 @@ class _Routine:
         if not self._deferred:
             return None if self._compiled.stepped else self._run(arrays)
         with guard_of(arrays, self._deferred):
-            return (
-                self._run(arrays) if self._compiled.goes_on_from(arrays, self._deferred) else None
-            )
+            fits = self._compiled.goes_on_from(arrays, self._deferred)
+            return self._run(arrays) if fits else None
 
     def _run(self, arrays: list[Any]) -> tuple[Any, Any]:
         return self._outcome.fill(self._compiled.run(arrays))

@@ -15,14 +15,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath
+from jax.tree_util import KeyPath, keystr
 
+from .._core import checks
 from .._core.dataflow import Dataflow, TreeTrace, operation
 from .._core.paths import ends_with, leaves_by_path, path_strings
 from .._core.types import Tree
 from .._jaxpr import Equation, Var, dtype, reachable, shape
-
-IN_A_SCAN = "add up the gradients of the micro-batches in a `lax.scan` inside one step"
 
 _JITTED_DIVISIONS = "remainder", "floor_divide"
 _COPIES = {"copy", "stop_gradient", "convert_element_type", "pvary", "reshard"}
@@ -50,6 +49,16 @@ def spread_over_calls(
     except (TypeError, ValueError, IndexError):  # It needs values, so only its state can tell.
         held = _with_a_slot_in(_ACCUMULATING_STATES, grads, state)
     return held + _with_a_slot_in(_UNDOING_STATES, grads, state)
+
+
+def refusal(op: str, path: KeyPath, remedy: str) -> ValueError:
+    """The error for a path from `spread_over_calls`. Its `remedy` leads up to that of a scan."""
+    wanted = (
+        f"finish each step in one call, since the next batch has other rows ({remedy} add up the "
+        "gradients of the micro-batches in a `lax.scan` inside one step)"
+    )
+    found = f"one that takes several calls for `params{keystr(path)}`"
+    return ValueError(checks.must(op, "tx", wanted, found))
 
 
 def _with_a_slot_in(names: tuple[str, ...], grads: Tree, state: Any) -> list[KeyPath]:

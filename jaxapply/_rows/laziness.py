@@ -13,7 +13,7 @@ from .._core import checks
 from .._core.numerics import along_rows
 from .._core.paths import leaves_by_path, path_strings
 from .._core.types import Tree
-from .cycles import IN_A_SCAN, spread_over_calls
+from .cycles import refusal, spread_over_calls
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -69,12 +69,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
 
 def _check_one_call(update: Any, grads: Tree, state: Any) -> None:
     for path in spread_over_calls(update, grads, state):
-        wanted = (
-            "finish each step in one call, since the next batch has other rows (accumulate outside "
-            f"it, as in `optax.MultiSteps(ja.lazy(tx), k)`, or, to stay on rows, {IN_A_SCAN})"
-        )
-        found = f"one that takes several calls for `params{keystr(path)}`"
-        raise ValueError(checks.must("lazy", "tx", wanted, found))
+        outside = "accumulate outside it, as in `optax.MultiSteps(ja.lazy(tx), k)`"
+        raise refusal("lazy", path, f"{outside}, or, to stay on rows,")
 
 
 def _rows_of(path: tuple[str, ...], leaf: Any, used: dict[tuple[str, ...], Array]) -> Array | None:

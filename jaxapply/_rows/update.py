@@ -22,7 +22,7 @@ from .._jaxpr import evaluate
 from .._sparse.evaluation import run
 from .._sparse.tracing import with_derivative
 from .._step import stepped
-from .cycles import IN_A_SCAN, spread_over_calls
+from .cycles import refusal, spread_over_calls
 from .select import Rows, selected_from
 from .tracing import OP, planned_by_hand, spread, traced_step
 
@@ -137,12 +137,7 @@ def _check_one_call(
     """Refuses an optimizer that would finish a table's step in a call that has other rows."""
     for path in spread_over_calls(partial(skipping_none, update, params=params), grads, opt_state):
         if path_strings(path) in tables:
-            wanted = (
-                "finish each step in one call, since the next batch has other rows (select once "
-                f"for all the micro-batches, and {IN_A_SCAN})"
-            )
-            found = f"one that takes several calls for `params{keystr(path)}`"
-            raise ValueError(checks.must(OP, "tx", wanted, found))
+            raise refusal(OP, path, "select once for all the micro-batches, and")
 
 
 def _check_shapes(opt_state: Any, fresh: Any) -> None:
