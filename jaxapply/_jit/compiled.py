@@ -57,13 +57,13 @@ class WouldTraceError(Exception):
     """A program was given arrays of other types than before, outside a block of `may_trace`."""
 
 
-_MAY_TRACE = ContextVar("may_trace", default=False)
+_MAY_TRACE: ContextVar[FlatStep | None] = ContextVar("may_trace", default=None)
 
 
 @contextmanager
-def may_trace() -> Iterator[None]:
-    """The block for a call whose arrays are known to have the types of its program's trace."""
-    token = _MAY_TRACE.set(True)
+def may_trace(step: FlatStep) -> Iterator[None]:
+    """The block for a call whose arrays have the types that this step was traced for."""
+    token = _MAY_TRACE.set(step)
     try:
         yield
     finally:
@@ -222,7 +222,7 @@ class CompiledStep:
         count = len(array_order)
 
         def compute(*operands: Any) -> tuple[list[Any], ...]:
-            if not _MAY_TRACE.get():
+            if _MAY_TRACE.get() is not step:
                 raise WouldTraceError
             by_position = dict(zip(array_order, operands, strict=False))
             *stamps, histories, behind = operands[count:]

@@ -39,7 +39,7 @@ class Programs:
     def run(self, arrays: list[Any]) -> tuple[list[Any], CompiledStep]:
         """The step's results, and the program that made them."""
         deferred = deferred_among(arrays)
-        with guard_of(arrays, deferred), may_trace():
+        with guard_of(arrays, deferred), may_trace(self._step):
             compiled, unfit = self._fitting(arrays, deferred)
             if not unfit:
                 return compiled.run(arrays), compiled
@@ -51,7 +51,7 @@ class Programs:
     def lower(self, arrays: list[Any]) -> jax.stages.Lowered:
         """The program that `run` would use. It settles nothing."""
         deferred = deferred_among(arrays)
-        with guard_of(arrays, deferred), may_trace():
+        with guard_of(arrays, deferred), may_trace(self._step):
             compiled, unfit = self._fitting(arrays, deferred)
             if not unfit:
                 return compiled.lower(arrays)

@@ -10,6 +10,7 @@ from behind import ADAMW, DENSE_STEP, fresh, on_rows, passes, train
 from steps import BATCHES, close, stepper
 
 import jaxapply as ja
+from jaxapply._jit.compiled import CompiledStep
 from jaxapply._jit.traces import Signature
 
 
@@ -72,3 +73,18 @@ def test_clearing_the_cache_traces_again():
     function.clear_cache()
     np.testing.assert_array_equal(function(jnp.ones(2)), [-1, -1])
     assert len(traces) == 2
+
+
+def test_a_call_from_inside_another_functions_first_call():
+    """A handler of warnings or a callback may make one, while that other function may trace."""
+    function, results = after_two_calls(ja.jit), []
+
+    def run(compiled, arrays, real=CompiledStep.run):
+        if not results:
+            results.append(None)
+            results[0] = function(jnp.ones(4), "first")
+        return real(compiled, arrays)
+
+    with mock.patch.object(CompiledStep, "run", run):
+        ja.jit(jnp.negative)(jnp.ones(2))
+    close(results[0], jax.jit(described)(jnp.ones(4)))
